@@ -1,0 +1,53 @@
+# make test UPSTREAM=1.6.4 PYTHON=3.10
+#   UPSTREAM  a livekit-agents release; the default is the one in constraints.txt
+#   PYTHON    a version, command or path; the default is python3
+UPSTREAM ?=
+PYTHON ?=
+ARGS ?=
+
+VENV := .venv$(if $(UPSTREAM),-$(UPSTREAM))$(if $(PYTHON),-$(notdir $(PYTHON)))
+BIN := $(VENV)/bin
+UV := .tools/bin/uv
+FAULTS := livekit-plugins/livekit-plugins-faults
+# Another release needs other dependencies, so only the development tools stay pinned for it.
+PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|uvloop)==',cat) constraints.txt
+
+.PHONY: demo test confirm lint types bench env lock
+
+# By default on the oldest supported release, which has all four defects.
+demo: $(if $(UPSTREAM),env)
+	@$(if $(UPSTREAM),$(BIN)/python examples/demo.py,$(MAKE) --no-print-directory demo UPSTREAM=1.6.4)
+
+test: env
+	$(BIN)/pytest $(ARGS)
+
+confirm: env
+	LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+types: env
+	$(BIN)/mypy
+
+bench: env
+	@$(BIN)/python benchmarks/run.py $(ARGS)
+
+env: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(or $(PYTHON),python3) $(VENV)
+	$(PINS) > $(VENV)/constraints.txt
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c $(VENV)/constraints.txt \
+		--group dev -e '.[mcp]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
+	touch $@
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --upgrade --universal --python-version 3.10 --no-header --no-annotate \
+		--group dev --extra mcp pyproject.toml -o constraints.txt
+	$(UV) lock --quiet --upgrade

@@ -1,0 +1,1 @@
+"""Bounded, retryable clean-up in plain asyncio. Nothing here imports livekit."""

@@ -1,0 +1,44 @@
+"""Every time limit, named once, with its reason."""
+
+from dataclasses import dataclass
+
+# Together they fit Kubernetes' 30 s grace period, with time left for shutdown callbacks.
+DEFAULT_DRAIN = 20.0
+DEFAULT_CLOSE = 5.0
+
+# A goodbye that is really playing extends `drain`, but an endless one must not.
+MAX_PLAYOUT_CREDIT = 60.0
+
+# Added to `close`, so that a budget of 0 still delivers the close event. The contract allows 0.5.
+SLACK = 0.25
+
+# Of the time after `drain`: cancelled hooks get the first part to unwind, so that interrupted
+# speech reaches the transcript; the last part is kept for cancelling whatever is still running.
+UNWIND_SHARE, MAX_UNWIND = 0.1, 1.0
+REAP_SHARE, MAX_REAP = 0.25, 0.5
+
+# Upstream's own close gets most of that time; the rest is for what it did not reach.
+UPSTREAM_SHARE = 0.7
+
+# A forced close waits this share of its time, not upstream's 2 s, for a last transcript.
+TRANSCRIPT_SHARE = 0.2
+
+# How often a repeated action runs: cancelling again, or looking for a circular wait.
+REPEAT = 0.05
+
+
+@dataclass(frozen=True)
+class TeardownBudget:
+    """Seconds that a close may take. `math.inf` waits as upstream does."""
+
+    drain: float = DEFAULT_DRAIN
+    """How long the session's work may run on before it is cancelled."""
+    close: float = DEFAULT_CLOSE
+    """How long releasing its resources may take after that."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("drain", self.drain), ("close", self.close)):
+            if isinstance(value, bool) or not isinstance(value, (int, float)):
+                raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+            if not value >= 0:
+                raise ValueError(f"{name} must be seconds, 0 or more, or inf, not {value!r}")

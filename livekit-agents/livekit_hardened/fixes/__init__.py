@@ -1,0 +1,1 @@
+"""The only code that touches upstream's internals. Each fix offers `plan(patch)`."""

@@ -1,0 +1,129 @@
+"""Defect: handlers run in hash order, a `TypeError` skips the rest, and `once` differs from `on`.
+
+Guarantee: every handler runs, in registration order. `once` trims arguments as `on` does, and
+`off` accepts the function that `once` was given.
+Affects: the order, `livekit` before 1.1.20 (livekit-agents before 1.8.4); the rest, every release.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from livekit.rtc import EventEmitter
+from livekit.rtc.log import logger
+
+from ..patching import Original, Patch
+
+_Handler = Callable[..., Any]
+
+
+class _Handlers(dict[_Handler, int]):
+    """One event's handlers in order, each with the number of arguments it takes.
+
+    Also offers the two set methods that older releases of `on` and `off` call.
+    """
+
+    def __init__(self) -> None:
+        self.once: dict[_Handler, _Handler] = {}  # what is registered -> what the user passed
+
+    def add(self, handler: _Handler) -> None:
+        self[handler] = 0
+
+    def discard(self, handler: _Handler) -> None:
+        self.pop(handler, None)
+
+    def __setitem__(self, handler: _Handler, _: object) -> None:
+        super().__setitem__(handler, _arity(handler))
+
+
+def _arity(handler: _Handler) -> int:
+    try:
+        kinds = [parameter.kind for parameter in inspect.signature(handler).parameters.values()]
+    except ValueError:  # some built-ins publish no signature
+        return sys.maxsize
+    except TypeError:  # not callable: as upstream does, fail when the event is emitted
+        return 0
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return sys.maxsize
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+
+
+def _handlers(emitter: Any, event: object) -> _Handlers:
+    found = emitter._events.setdefault(event, _Handlers())
+    if isinstance(found, _Handlers):
+        return found
+    adopted = emitter._events[event] = _Handlers()
+    for handler in found:  # registered before install() ran
+        adopted.add(handler)
+    return adopted
+
+
+def _emit(self: Any, event: object, *args: Any) -> None:
+    handlers = self._events.get(event)
+    if not handlers:
+        return
+    if handlers.__class__ is not _Handlers:
+        handlers = _handlers(self, event)
+
+    count = len(args)
+    type_error = None
+    for handler, arity in handlers.copy().items():
+        try:
+            if arity >= count:
+                handler(*args)
+            else:
+                handler(*args[:arity])
+        except Exception as error:
+            if type_error is None and isinstance(error, TypeError):
+                type_error = error  # upstream's callers rely on this one being raised
+            else:
+                logger.exception("failed to emit event %s", event)
+    if type_error is not None:
+        raise type_error
+
+
+def plan(patch: Patch) -> None:
+    patch.require(EventEmitter, "_events")
+    patch.replace(EventEmitter, "emit", functools.wraps(EventEmitter.emit)(_emit))
+
+    @patch.wrap(EventEmitter, "on")
+    def on(original: Original, self: Any, event: object, callback: _Handler | None = None) -> Any:
+        _handlers(self, event)
+        return original(self, event, callback)
+
+    @patch.wrap(EventEmitter, "once")
+    def once(original: Original, self: Any, event: object, callback: _Handler | None = None) -> Any:
+        if callback is None:
+            return original(self, event)
+        if inspect.iscoroutinefunction(callback):
+            logger.error(
+                "once(%r) was given the async function %s, which will never be awaited; "
+                "call asyncio.create_task from a plain function instead",
+                event,
+                getattr(callback, "__qualname__", type(callback).__name__),
+            )
+        arity, fired = _arity(callback), False
+
+        def fire(*args: Any, **kwargs: Any) -> None:
+            nonlocal fired
+            if not fired:  # a nested emit may have run it since the outer one took its copy
+                fired = True
+                callback(*args[:arity], **kwargs)
+
+        registered = original(self, event, fire)
+        _handlers(self, event).once[registered] = callback
+        return registered
+
+    @patch.wrap(EventEmitter, "off")
+    def off(original: Original, self: Any, event: object, callback: _Handler) -> None:
+        handlers = self._events.get(event)
+        if isinstance(handlers, _Handlers) and handlers.once:
+            for registered, given in handlers.once.copy().items():
+                if callback in (registered, given):
+                    handlers.once.pop(registered, None)
+                    original(self, event, registered)
+        original(self, event, callback)

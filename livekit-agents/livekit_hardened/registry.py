@@ -1,0 +1,110 @@
+"""Which fixes apply to the installed upstream release, and the state of each."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal
+
+from . import settings
+from .patching import Patch
+
+OLDEST_TESTED, NEWEST_TESTED = "1.6.4", "1.8.10"
+
+State = Literal["active", "already upstream", "disabled", "unavailable"]
+
+
+@dataclass(frozen=True)
+class FixStatus:
+    name: str
+    state: State
+    reason: str
+    needed: bool = True
+    """False where this release has no such defect, or the fix is not offered for it."""
+
+
+@dataclass(frozen=True)
+class _Fix:
+    name: str
+    module: str
+    guarantee: str
+    package: str = "livekit.agents"
+    offered_from: str | None = None
+    fixed_in: str | None = None
+
+
+_FIXES = (
+    _Fix("tagger", "tagger", "one outcome, and a reason only with its outcome"),
+    _Fix("event_emitter", "event_emitter", "every handler runs, in order", package="livekit.rtc"),
+    _Fix("speech_id", "speech_id", "every metrics handler sees speech_id"),
+    _Fix("tts_recovery", "fallback.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
+    _Fix("teardown", "session", "a session's close is bounded and retryable"),
+)
+
+_states: dict[str, FixStatus] = {}
+
+
+def install() -> None:
+    """Apply the fixes now. Idempotent.
+
+    Only needed where Python skips `.pth` files (`pip install --target`, `python -S`). Call it at
+    module level, so that job processes run it too.
+    """
+    for package in ("livekit.rtc", "livekit.agents"):
+        apply(importlib.import_module(package))
+
+
+def status() -> tuple[FixStatus, ...]:
+    """The state of each fix in this process. Imports `livekit.agents`."""
+    importlib.import_module("livekit.agents")
+    no_hook = "the start-up hook did not run; call livekit_hardened.install()"
+    return tuple(
+        _states.get(fix.name) or FixStatus(fix.name, "unavailable", no_hook) for fix in _FIXES
+    )
+
+
+def apply(package: ModuleType) -> None:
+    """Apply the fixes for an upstream package that has finished importing."""
+    release = getattr(package, "__version__", "unknown")
+    if package.__name__ == "livekit.agents" and not (
+        _parse(OLDEST_TESTED) <= _parse(release) <= _parse(NEWEST_TESTED)
+    ):
+        settings.warn(
+            f"livekit-agents {release} is untested: livekit-agents-hardened supports "
+            f"{OLDEST_TESTED} to {NEWEST_TESTED}"
+        )
+    settings.check()
+    disabled = settings.disabled_fixes([fix.name for fix in _FIXES])
+
+    for fix in _FIXES:
+        if fix.package != package.__name__:
+            continue
+        if fix.name not in _states:
+            _states[fix.name] = _apply(fix, release, disabled=fix.name in disabled)
+        state = _states[fix.name]
+        if state.needed and state.state == "unavailable":
+            settings.warn(f"the {fix.name} fix is skipped: {state.reason}")
+
+
+def _apply(fix: _Fix, release: str, *, disabled: bool) -> FixStatus:
+    if fix.fixed_in and _parse(release) >= _parse(fix.fixed_in):
+        return FixStatus(fix.name, "already upstream", f"fixed in {fix.fixed_in}", needed=False)
+    if disabled:
+        return FixStatus(fix.name, "disabled", f"by {settings.DISABLE}")
+    if fix.offered_from and _parse(release) < _parse(fix.offered_from):
+        reason = f"not offered before {fix.offered_from}"
+        return FixStatus(fix.name, "unavailable", reason, needed=False)
+
+    patch = Patch()
+    try:
+        importlib.import_module(f"{__package__}.fixes.{fix.module}").plan(patch)
+    except Exception as error:  # upstream has changed; the application's import must survive it
+        return FixStatus(fix.name, "unavailable", f"{type(error).__name__}: {error}")
+    patch.commit()
+    return FixStatus(fix.name, "active", fix.guarantee)
+
+
+def _parse(release: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", release)[:3])

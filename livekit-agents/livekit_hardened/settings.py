@@ -1,0 +1,76 @@
+"""The `LIVEKIT_HARDENED_*` environment variables, and warnings about the set-up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Sequence
+
+from .cleanup.budgets import DEFAULT_CLOSE, DEFAULT_DRAIN, TeardownBudget
+
+DRAIN_TIMEOUT = "LIVEKIT_HARDENED_DRAIN_TIMEOUT"
+CLOSE_TIMEOUT = "LIVEKIT_HARDENED_CLOSE_TIMEOUT"
+DISABLE = "LIVEKIT_HARDENED_DISABLE"
+STRICT = "LIVEKIT_HARDENED_STRICT"
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+# Under upstream's logger, so that the worker's log level and handlers apply.
+logger = logging.getLogger("livekit.agents.hardened")
+
+_warned: set[str] = set()
+
+
+class HardeningError(RuntimeError):
+    """A set-up warning under `LIVEKIT_HARDENED_STRICT`."""
+
+
+def warn(message: str, *, may_raise: bool = True) -> None:
+    """Log a set-up problem once per process, or raise it in strict mode."""
+    if may_raise and _read(STRICT) in _ON:
+        raise HardeningError(f"{message} ({STRICT} is set)")
+    if message not in _warned:
+        _warned.add(message)
+        logger.warning("%s", message)
+
+
+def check() -> None:
+    """Report bad values at import, where an error cannot cost a call."""
+    if _read(STRICT) not in _ON + _OFF:
+        _reject(STRICT, "1 or 0, true or false, yes or no, on or off", "using 0")
+    default_budget(may_raise=True)
+
+
+def default_budget(*, may_raise: bool = False) -> TeardownBudget:
+    """Read afresh for each close: applications often load `.env` after their imports."""
+
+    def seconds(name: str, default: float) -> float:
+        with contextlib.suppress(ValueError):
+            if (value := float(_read(name) or default)) >= 0:
+                return value
+        _reject(name, "seconds, 0 or more, or inf", f"using {default:g}", may_raise=may_raise)
+        return default
+
+    return TeardownBudget(
+        seconds(DRAIN_TIMEOUT, DEFAULT_DRAIN), seconds(CLOSE_TIMEOUT, DEFAULT_CLOSE)
+    )
+
+
+def disabled_fixes(known: Sequence[str]) -> set[str]:
+    names = set(re.findall(r"[^,\s]+", _read(DISABLE).replace("-", "_")))
+    if unknown := names - {"all", *known}:
+        accepts = f"all, or names separated by commas: {', '.join(known)}"
+        _reject(DISABLE, accepts, f"ignoring {', '.join(sorted(unknown))}")
+    return set(known) if "all" in names else names
+
+
+def _read(name: str) -> str:
+    # Docker's --env-file keeps the quotes that a shell would remove.
+    return os.environ.get(name, "").strip().strip("'\"").strip().lower()
+
+
+def _reject(name: str, accepts: str, instead: str, *, may_raise: bool = True) -> None:
+    message = f"{name}={os.environ[name]!r} is not valid: it accepts {accepts}; {instead}"
+    warn(message, may_raise=may_raise)

@@ -1,0 +1,83 @@
+"""Tells the operator how a close went: one warning, error spans and metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from livekit.agents.telemetry import tracer
+from opentelemetry import metrics, trace
+
+from .cleanup.ledger import Step
+from .cleanup.report import CloseReport
+from .settings import logger
+
+_meter = metrics.get_meter("livekit-agents-hardened")
+_duration = _meter.create_histogram(
+    "lk.hardened.close.duration", unit="s", description="Time that a session's close or retry took"
+)
+_degraded = _meter.create_counter(
+    "lk.hardened.close.degraded_steps", description="Steps of a close that did not end well"
+)
+
+
+def record_close(
+    report: CloseReport, steps: Sequence[Step], started: float, parent: trace.Span, *, retry: bool
+) -> None:
+    """Record a close or retry that began at loop time `started` and attempted `steps`."""
+    now = asyncio.get_running_loop().time()
+    causes = _causes(steps)
+    degraded = bool(causes) or (report.forced and not retry)
+    _duration.record(now - started, {"reason": report.reason, "degraded": degraded, "retry": retry})
+    if not degraded:
+        return
+
+    logger.warning(
+        "%s: %s",
+        "retried session close was degraded" if retry else "session close was degraded",
+        "; ".join(str(step.report(now)) for step in causes) or "the drain budget ran out",
+        exc_info=next((step.error for step in causes if step.error), None),
+        extra={"reason": report.reason, "forced": report.forced, "complete": report.complete},
+    )
+
+    own_parent = getattr(parent, "name", None) != "session_close"  # upstream has one from 1.8.2
+    if own_parent:
+        context = trace.set_span_in_context(parent)
+        parent = tracer.start_span("session_close", context, start_time=_wall_ns(started))
+    for step in causes:
+        _degraded.add(1, {"step": step.name, "outcome": str(step.outcome)})
+        record_step(step, "teardown_step", parent)
+    if own_parent:
+        parent.end()
+
+
+def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
+    """An error span for a step that did not end well."""
+    now = asyncio.get_running_loop().time()
+    report = step.report(now)
+    span = tracer.start_span(
+        span_name, trace.set_span_in_context(parent), start_time=_wall_ns(step.started)
+    )
+    span.set_attribute("lk.hardened.step", report.name)
+    span.set_attribute("lk.hardened.outcome", report.outcome)
+    span.set_attribute("lk.hardened.attempts", report.attempts)
+    if report.error:
+        span.set_attribute("error.type", report.error)
+    if report.location:
+        span.set_attribute("code.file.path", report.location.file)
+        span.set_attribute("code.line.number", report.location.line)
+        span.set_attribute("code.function.name", report.location.function)
+    span.set_status(trace.StatusCode.ERROR, f"{report.name}: {report.outcome}")
+    span.end(_wall_ns(now if step.running else step.ended))
+
+
+def _causes(steps: Sequence[Step]) -> list[Step]:
+    """The steps that best explain what went wrong."""
+    bad = [step for step in steps if step.outcome != "ok"]
+    late = [step for step in steps if step.location and not step.container]
+    return [step for step in bad if step.error or not step.container] or late or bad
+
+
+def _wall_ns(loop_time: float) -> int:
+    return time.time_ns() - int((asyncio.get_running_loop().time() - loop_time) * 1e9)
