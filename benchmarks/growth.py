@@ -1,0 +1,76 @@
+"""Whether tasks, listeners or our own objects pile up."""
+
+import asyncio
+import gc
+
+from livekit.plugins.faults import LLM, STT, TTS, VAD, Faults, run
+
+from sessions import one_turn, started, stuck
+
+WARM_UP = 10
+
+
+def census(emitters):
+    gc.collect()
+    ours = [o for o in gc.get_objects() if str(type(o).__module__).startswith("livekit_hardened")]
+    return {
+        "tasks": len(asyncio.all_tasks()),
+        "listeners": sum(len(handlers) for e in emitters for handlers in e._events.values()),
+        "our objects": len(ours),
+    }
+
+
+async def grown(emitters, repeat, times):
+    counts = []
+    for rounds in (WARM_UP, times):
+        for _ in range(rounds):
+            await repeat()
+        await asyncio.sleep(100)  # cancelled timers leave the loop's queue when they fall due
+        counts.append(census(emitters))
+    return {kind: counts[1][kind] - counts[0][kind] for kind in counts[0]}
+
+
+def shared(faults):
+    return {"stt": STT(faults), "vad": VAD(faults), "tts": TTS(faults)}
+
+
+def many_sessions(times=3000):
+    faults = Faults()
+    providers = shared(faults) | {"llm": LLM(faults)}
+
+    async def call():
+        async with await started(faults, **providers) as session:
+            await one_turn(session)
+
+    return run(grown(providers.values(), call, times), timeout=1e6)
+
+
+def many_turns(times=3000):
+    async def main():
+        faults = Faults()
+        providers = shared(faults)
+        async with await started(faults, **providers) as session:
+
+            async def turn():
+                await one_turn(session)
+                context = session.current_agent.chat_ctx.copy().truncate(max_items=10)
+                await session.current_agent.update_chat_ctx(context)
+
+            return await grown([session, *providers.values()], turn, times)
+
+    return run(main(), timeout=1e6)
+
+
+def forced_closes(times=300):
+    faults = Faults()
+    providers = shared(faults)
+
+    async def call():
+        faults.swallow_cancellation("tool")
+        faults.hang("stt.close")
+        session = await stuck(faults, **providers)
+        await session.aclose()
+        faults.recover()
+        await session.aclose()
+
+    return run(grown(providers.values(), call, times), timeout=1e6)

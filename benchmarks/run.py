@@ -1,0 +1,143 @@
+"""Measures the cost of the fixes beside stock, as ratios in one run. Exits 1 on a missed target.
+
+Usage: run.py [GROUP ...], where a group is one of the names in GROUPS.
+"""
+
+import contextlib
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+HERE = Path(__file__).parent
+missed = []
+
+
+def row(name, figures, value=None, limit=None, unit="x"):
+    verdict = "" if value is None else f"{value:.3f}{unit}"
+    if limit is not None:
+        verdict += f" (target {limit:g}{unit}{', MISSED' if value > limit else ''})"
+        missed.extend([name] * (value > limit))
+    print(f"{name:36}{figures:46}{verdict}", flush=True)
+
+
+@contextlib.contextmanager
+def workers(module):
+    """A stock and a fixed process that stay up, so that their samples can alternate."""
+
+    def start(disable):
+        return subprocess.Popen(
+            [sys.executable, HERE / "worker.py", module],
+            env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    with start("all") as stock, start("") as ours:
+        yield stock, ours
+
+
+def ask(worker, measure):
+    print(measure, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def compare(pair, measure, rounds):
+    samples = [[ask(worker, measure) for worker in pair] for _ in range(rounds + 1)][1:]
+    # The pair with the median ratio: neighbours in time share the machine's mood.
+    return sorted(samples, key=lambda sample: sample[1] / sample[0])[rounds // 2]
+
+
+def in_ms(stock, ours):
+    return f"stock {stock * 1e3:.3f} ms, fixed {ours * 1e3:.3f} ms"
+
+
+def emit():
+    with workers("events") as pair:
+        stock, ours = compare(pair, "emit_over_pyee", 9)
+    row("emit to 3 methods, over pyee", f"stock {stock:.1f}x", ours, 0.7)
+
+
+def start_up():
+    # Two bare environments, of which one has our start-up files and nothing else.
+    with tempfile.TemporaryDirectory() as folder:
+        pythons = []
+        for name in ("stock", "fixed"):
+            venv.create(Path(folder, name), symlinks=True)
+            pythons.append(Path(folder, name, "bin/python"))
+        [site] = Path(folder, "fixed").glob("lib/*/site-packages")
+        for name in ("livekit_hardened.pth", "_livekit_hardened_hook.py"):
+            (site / name).write_bytes((HERE.parent / "livekit-agents" / name).read_bytes())
+        subprocess.run([pythons[1], "-m", "compileall", "-q", site], check=True)
+
+        def seconds(python):
+            began = time.perf_counter()
+            subprocess.run([python, "-c", "pass"], check=True)
+            return time.perf_counter() - began
+
+        samples = [[seconds(python) for python in pythons] for _ in range(200)]
+    stock, ours = (statistics.median(side) for side in zip(*samples, strict=True))
+    row("start-up without livekit", in_ms(stock, ours), ours / stock, 1.1)
+
+
+def importing():
+    # The fixes are applied after upstream has loaded, so one process can time both parts.
+    program = """
+import sys, time
+sys.meta_path[:] = [f for f in sys.meta_path if type(f).__module__ != "_livekit_hardened_hook"]
+began = time.perf_counter()
+import livekit.agents
+stock = time.perf_counter() - began
+import livekit_hardened
+livekit_hardened.install()
+print(stock, time.perf_counter() - began)
+"""
+    source = HERE.parent / "livekit-agents"
+    subprocess.run([sys.executable, "-m", "compileall", "-q", source], check=True)
+    runs = [subprocess.check_output([sys.executable, "-c", program]).split() for _ in range(9)]
+    stock, ours = sorted((tuple(map(float, run)) for run in runs), key=lambda r: r[1] / r[0])[4]
+    row("import livekit.agents", in_ms(stock, ours), ours / stock, 1.03)
+
+
+def sessions():
+    with workers("sessions") as pair:
+        stock, ours = compare(pair, "close", 41)
+        row("healthy close", in_ms(stock, ours), (ours - stock) * 1e3, 1, " ms more")
+        stock, ours = compare(pair, "turn", 151)
+        row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.05)
+        late = ask(pair[1], "stuck_together")
+        row("200 stuck sessions at once", "past a budget of 1 + 1 s", late, 1, " s")
+
+
+def growth():
+    with workers("growth") as (_, ours):
+        for name, measure in [
+            ("3,000 sessions", "many_sessions"),
+            ("3,000 turns", "many_turns"),
+            ("300 forced closes", "forced_closes"),
+        ]:
+            grown = ask(ours, measure)
+            figures = ", ".join(f"{kind} {change:+}" for kind, change in grown.items())
+            row(f"growth over {name}", figures, max(grown.values()), 0, "")
+
+
+GROUPS = {group.__name__: group for group in (emit, start_up, importing, sessions, growth)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"unknown group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
+    print(
+        f"livekit-agents {version('livekit-agents')}, Python {platform.python_version()}, "
+        f"{platform.machine()}, {os.cpu_count()} cores"
+    )
+    for name in sys.argv[1:] or GROUPS:
+        GROUPS[name]()
+    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

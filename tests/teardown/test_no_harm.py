@@ -1,0 +1,271 @@
+"""A fix that harms a healthy call is worse than the bug. All at the default budgets."""
+
+import asyncio
+import contextvars
+import json
+
+import pytest
+from livekit.agents import Agent, llm, stt
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults import ToolCall, offline_session
+
+from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from support import ROOT, ends_within, events, now, our_logs, python, reached, settle
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up
+from teardown.sites import Caller, Phone
+
+
+def words(seconds):
+    return " ".join(["word"] * int(seconds * 10))
+
+
+def said(session):
+    return [item.text_content for item in session.history.items if item.type == "message"]
+
+
+@pytest.mark.parametrize("point", ["agent.on_exit", "agent.tool", "agent_tools.close", "stt.close"])
+async def test_fifteen_seconds_of_work_finishes(faults, point, caplog):
+    phone, finished = Phone(faults), []
+
+    async def work():
+        await settle(15)
+        finished.append(len(phone.closes))
+
+    faults.call(point, work)
+    await phone.start()
+    await phone.reply(ToolCall("look_up"))
+    await reached(faults, "agent.tool")
+    await closes_in_time(phone.session)
+    assert finished == [0]
+    assert our_logs(caplog) == []
+
+
+@pytest.mark.parametrize("seconds", [30, 70])
+async def test_a_long_goodbye_plays_out(faults, seconds):
+    phone = Phone(faults)
+    await phone.start()
+    speaker = phone.session.output.audio
+    goodbye = phone.session.say(words(seconds))
+    await hang_up(phone.session, drain=True)
+    assert speaker.played == pytest.approx(seconds, abs=0.1)
+    assert not goodbye.interrupted
+    assert not close_report(phone.session).degraded
+
+
+async def test_a_goodbye_from_on_exit_leaves_the_budget_for_the_rest(faults):
+    phone = Phone(faults)
+    faults.call("agent.on_exit", lambda: phone.session.say(words(40)).wait_for_playout())
+    faults.delay("agent_tools.close", 15)
+    await phone.start()
+    await hang_up(phone.session, drain=True)
+    assert not close_report(phone.session).degraded
+
+
+@pytest.mark.regression
+async def test_an_endless_goodbye_is_cut_and_reaches_the_transcript(faults):
+    phone = Phone(faults)
+    await phone.start()
+    speaker = phone.session.output.audio
+    phone.session.say(words(120), allow_interruptions=False)
+    await closes_in_time(phone.session, drain=True, playing=60)
+    assert speaker.played == pytest.approx(80, abs=0.5)
+    assert said(phone.session)[-1].startswith("word word")
+    await assert_nothing_left(phone)
+
+
+async def test_audio_that_has_stalled_earns_no_time(faults):
+    phone = Phone(faults)
+    await phone.start()
+    faults.hang("tts.disconnect")
+    phone.session.say(words(3))
+    await closes_in_time(phone.session, drain=True, playing=3)
+    assert close_report(phone.session).forced
+
+
+async def test_a_forced_close_keeps_the_callers_last_words(faults):
+    class Interim(Caller):
+        async def stt_node(self, audio, model_settings):
+            data = stt.SpeechData(language="en", text="one more thing")
+            yield stt.SpeechEvent(stt.SpeechEventType.INTERIM_TRANSCRIPT, alternatives=[data])
+            await asyncio.Event().wait()
+
+    transcripts = []
+    for hang in (False, True):
+        phone = Phone(faults, agent=Interim)
+        await phone.start()
+        if hang:
+            faults.hang("agent.on_exit")
+        await closes_in_time(phone.session)
+        transcripts.append(said(phone.session))
+    assert set(transcripts[0]) <= set(transcripts[1])  # old releases drop them in any close
+
+
+@pytest.mark.parametrize("started_in", ["on_enter", "tool", "on_exit", "handler", "toolset"])
+@pytest.mark.parametrize("forced", [False, True])
+async def test_the_applications_tasks_survive(faults, started_in, forced):
+    phone, tasks = Phone(faults), []
+    summariser = fakes.LLM(faults, ["A fine call."], name="summariser")
+    faults.delay("summariser.request", 100)
+
+    def save(*_):
+        # The stream is opened in the session's task, and only read in the application's.
+        stream = summariser.chat(chat_ctx=llm.ChatContext.empty())
+        tasks.append(asyncio.create_task(stream.collect()))
+
+    async def hook():
+        save()
+
+    if started_in == "handler":
+        phone.session.once("user_input_transcribed", save)
+    else:
+        point = "agent_tools.close" if started_in == "toolset" else f"agent.{started_in}"
+        faults.call(point, hook)
+    if forced:
+        faults.swallow_cancellation("session_tools.close")
+    phone.replies.append(ToolCall("look_up"))
+    await phone.start()
+    await phone.speak()
+    await reached(faults, "agent.tool")
+    await closes_in_time(phone.session)
+    assert close_report(phone.session).forced == forced
+    assert (await tasks[0]).text == "A fine call."
+
+
+async def test_an_applications_task_survives_the_hook_that_awaits_it(faults):
+    phone = Phone(faults)
+    await phone.start()
+    save = asyncio.create_task(asyncio.sleep(100, "saved"))
+    faults.call("agent.on_exit", lambda: save)
+    await closes_in_time(phone.session)
+    assert await save == "saved"
+
+
+async def test_a_cancelled_tool_has_time_for_its_finally_block(faults):
+    phone, rolled_back = Phone(faults), []
+
+    async def transaction():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await settle(1)
+            rolled_back.append(True)
+
+    faults.call("agent.tool", transaction)
+    await phone.start()
+    await phone.reply(ToolCall("look_up"))
+    await reached(faults, "agent.tool")
+    await closes_in_time(phone.session)
+    assert rolled_back == [True]
+
+
+@pytest.mark.parametrize("started_by_a_tool", [False, True])
+async def test_a_second_session_on_the_same_providers_keeps_talking(faults, started_by_a_tool):
+    phone = Phone(faults)
+    first = phone.session
+    second = offline_session(faults, stt=first.stt, vad=first.vad, llm=first.llm, tts=first.tts)
+    closes = events(second, "close")
+
+    async def talk():
+        await second.start(Agent(instructions=""))
+        await second.say(words(60))
+
+    faults.call("agent.tool", talk if started_by_a_tool else asyncio.Event().wait)
+    await phone.start()
+    await phone.reply(ToolCall("look_up"))
+    await reached(faults, "agent.tool")
+    talking = None if started_by_a_tool else asyncio.create_task(talk())
+    await closes_in_time(first)
+    assert close_report(first).forced
+
+    await settle(60)
+    assert second.output.audio.played == pytest.approx(60, abs=0.1)
+    second.input.audio.say("still there?")
+    await settle(10)
+    assert said(second)[-2] == "still there?"
+    assert closes == []
+    assert talking is None or talking.done()
+    await second.aclose()
+    assert faults.still_open == []
+
+
+async def test_a_toolset_that_keeps_its_child_open_is_obeyed(faults):
+    class Borrowing(llm.Toolset):
+        async def aclose(self):
+            pass
+
+    tools = [Borrowing(id="borrowing", tools=[fakes.Toolset(faults, name="shared")])]
+    session = offline_session(faults, tools=tools)
+    await session.start(Agent(instructions=""))
+    await session.aclose()
+    assert faults.still_open == ["shared"]
+    assert close_report(session).complete
+
+
+async def test_hooks_and_handlers_see_the_callers_context(faults):
+    phone, seen = Phone(faults), []
+    request_id = contextvars.ContextVar("request_id")
+
+    async def look():
+        seen.append(request_id.get())
+
+    faults.call("agent.on_exit", look)
+    faults.call("agent_tools.close", look)
+    phone.session.on("close", lambda: seen.append(request_id.get()))
+    await phone.start()
+    request_id.set("r1")
+    await phone.session.aclose()
+    assert seen == ["r1"] * 3
+
+
+def test_healthy_closes_match_stock_step_for_step():
+    stock, ours = (
+        python(ROOT / "tests/teardown/healthy_trace.py", DISABLE=disabled)
+        for disabled in ("teardown", "")
+    )
+    assert stock.returncode == ours.returncode == 0, stock.stderr + ours.stderr
+    assert len(json.loads(stock.stdout)) > 5
+    assert json.loads(ours.stdout) == json.loads(stock.stdout)
+
+
+def counting_factory(loop, coro, **options):
+    loop.tasks_made = getattr(loop, "tasks_made", 0) + 1
+    return asyncio.Task(coro, loop=loop, **options)
+
+
+@pytest.mark.parametrize("set_up", ["uvloop", "task factory"])
+def test_the_applications_event_loop_set_up_keeps_working(faults, set_up):
+    factory = counting_factory if set_up == "task factory" else None
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(factory)
+        phone = Phone(faults)
+        set_teardown_budget(phone.session, TeardownBudget(0.05, 0.5))
+        faults.hang("agent.tool")
+        faults.swallow_cancellation("agent.on_exit")
+        await phone.start()
+        await phone.reply(ToolCall("look_up"))
+        await reached(faults, "agent.tool")
+        await ends_within(BOUND, phone.session.aclose())
+        faults.recover()
+        await phone.session.aclose()
+        assert (len(phone.closes), faults.still_open) == (1, [])
+        assert "tool 'look_up': cancelled" in str(close_report(phone.session))
+        assert loop.get_task_factory() is factory
+        assert factory is not counting_factory or loop.tasks_made > 20
+
+    (pytest.importorskip("uvloop").run if set_up == "uvloop" else fakes.run)(main())
+
+
+async def test_many_stuck_sessions_close_together(faults):
+    faults.swallow_cancellation("agent.tool")
+    phones = [Phone(faults) for _ in range(200)]
+    for phone in phones:
+        await phone.session.start(phone.agent)
+        await phone.reply(ToolCall("look_up"))
+    await reached(faults, "agent.tool", times=200)
+    began = now()
+    await asyncio.gather(*(phone.session.aclose() for phone in phones))
+    assert now() - began <= BOUND
+    assert [len(phone.closes) for phone in phones] == [1] * 200
+    assert faults.still_open == []
