@@ -1,0 +1,42 @@
+"""Runs the examples with the fixes off and on, and prints their output side by side."""
+
+import itertools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+EXAMPLES = {
+    "stuck_tool.py": "Hang-up during a stuck tool (drain budget 2 s)",
+    "call_outcome.py": "A success that then fails",
+    "metrics_order.py": "Metrics handlers added before start()",
+    "tts_recovery.py": "A TTS provider that has recovered",
+}
+WIDTH = 44
+
+
+def run(example: str, disable: str) -> list[str]:
+    settings = {"LIVEKIT_HARDENED_DISABLE": disable, "LIVEKIT_HARDENED_DRAIN_TIMEOUT": "2"}
+    command = [sys.executable, str(Path(__file__).with_name(example))]
+    result = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=120
+    )
+    if result.returncode:
+        sys.exit(f"{example} failed:\n{result.stderr}")
+    return result.stdout.splitlines()
+
+
+def main() -> None:
+    print(f"livekit-agents {version('livekit-agents')}\n\n  {'fixes off':{WIDTH}}fixes on")
+    with ThreadPoolExecutor(3) as pool:
+        runs = {name: [pool.submit(run, name, off) for off in ("all", "")] for name in EXAMPLES}
+        for name, (off, on) in runs.items():
+            print(f"\n{EXAMPLES[name]}: examples/{name}")
+            for left, right in itertools.zip_longest(off.result(), on.result(), fillvalue=""):
+                print(f"  {left:{WIDTH}}{right}")
+
+
+if __name__ == "__main__":
+    main()
