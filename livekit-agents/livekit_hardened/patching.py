@@ -55,6 +55,20 @@ class Patch:
             change()
 
 
+def wrap_outermost(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a method of a class met at run time, once, and not for subclasses calling `super()`."""
+    if getattr(getattr(cls, name), "_hardened_class", None) is cls:
+        return
+
+    def outermost(original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is cls:
+            return wrapper(original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    wrap(cls, name, outermost)
+    getattr(cls, name)._hardened_class = cls
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route `owner.name` through `wrapper` now, keeping its name, signature and async nature."""
     current = getattr(owner, name)

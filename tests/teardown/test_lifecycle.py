@@ -284,6 +284,49 @@ async def test_a_task_replaced_by_a_handoff_does_not_hold_the_close(faults):
     await ends_within(10, phone.session.aclose())
     await settle(0.1)
     assert (len(phone.closes), faults.still_open, other_tasks()) == (1, [], set())
+    assert faults.visits("agent.on_exit") == 0  # as upstream closes an agent that was left paused
+
+
+async def test_a_close_from_inside_start_has_the_whole_budget(faults):
+    phone = Phone(faults)
+
+    async def end_the_call_and_hang():
+        phone.session.say("Goodbye.")
+        phone.session.shutdown()
+        await asyncio.Event().wait()
+
+    faults.call("agent.on_enter", end_the_call_and_hang)
+    faults.delay("agent_tools.close", 0.4)
+    open_at_close = []
+    phone.session.on("close", lambda: open_at_close.extend(faults.still_open))
+    await asyncio.gather(phone.session.start(phone.agent, capture_run=True), return_exceptions=True)
+    await closes_in_time(phone.session)
+    assert (len(phone.closes), open_at_close) == (1, [])
+
+
+async def test_a_close_cancelled_before_it_ran_can_be_begun_again(faults):
+    phone = Phone(faults)
+    await phone.start()
+    tasks = other_tasks()
+    phone.session.shutdown()
+    await asyncio.sleep(0)
+    for task in other_tasks() - tasks:
+        task.cancel()
+    await settle()
+    await closes_in_time(phone.session)
+    await assert_nothing_left(phone)
+
+
+async def test_a_hook_that_awaits_a_task_that_awaits_aclose_is_freed(faults):
+    phone = Phone(faults)
+
+    async def hang_up():
+        await phone.session.aclose()
+
+    await phone.start()
+    faults.call("agent.on_exit", lambda: asyncio.create_task(hang_up()))
+    await ends_within(6, phone.session.aclose())
+    await assert_nothing_left(phone)
 
 
 @pytest.mark.parametrize(("drain", "close"), [(0, 0), (0, 1), (1, 0), (0.3, 0.2), (45, 30)])

@@ -201,6 +201,72 @@ async def test_a_toolset_that_keeps_its_child_open_is_obeyed(faults):
     assert close_report(session).complete
 
 
+async def test_a_toolset_shared_by_two_others_is_closed_by_each(faults):
+    shared = fakes.Toolset(faults, name="shared")
+    session = offline_session(faults, tools=[llm.Toolset(id=n, tools=[shared]) for n in "ab"])
+    await session.start(Agent(instructions=""))
+    await session.aclose()
+    assert faults.visits("shared.close") == faults.visits("shared.setup") == 2
+
+
+async def test_a_toolset_that_failed_at_a_handoff_is_not_closed_under_another_session(faults):
+    first, second = Phone(faults), Phone(faults)
+    await first.start()
+    faults.fail("agent_tools.close", times=1)
+    await first.hand_off()
+    await settle()
+    await second.session.start(Agent(instructions="", tools=first.agent.tools))
+    await first.session.aclose()
+    assert "agent_tools" in faults.still_open
+
+
+async def test_a_tool_in_a_toolset_that_stays_open_runs_on(faults, caplog):
+    phone, summaries = Phone(faults), []
+    summariser = fakes.LLM(faults, ["A fine call."], name="summariser")
+    faults.delay("summariser.request", 40)
+
+    async def summarise():
+        summaries.append(await summariser.chat(chat_ctx=llm.ChatContext.empty()).collect())
+
+    faults.call("background.tool", summarise)
+    await phone.start()
+    await phone.reply(ToolCall("in_background"))
+    await settle(10)
+    phone.session.tools.pop()
+    await ends_within(3, phone.session.aclose())
+    await settle(40)
+    assert [summary.text for summary in summaries] == ["A fine call."]
+    assert our_logs(caplog) == []
+
+
+async def test_a_vad_stream_that_a_handler_opened_stays_open(faults):
+    phone, detector = Phone(faults), fakes.VAD(faults, name="own_vad")
+    phone.session.once("user_state_changed", lambda _: detector.stream())
+    await phone.start()
+    await phone.speak()
+    await settle(5)
+    await phone.session.aclose()
+    assert faults.still_open == ["own_vad"]
+
+
+async def test_a_task_that_a_tool_awaits_briefly_waits_for_the_whole_close(faults):
+    phone, tasks = Phone(faults), []
+
+    async def supervise():
+        await phone.session.aclose()
+        return len(phone.closes)
+
+    async def ask_the_supervisor():
+        tasks.append(asyncio.create_task(supervise()))
+        await asyncio.wait(tasks, timeout=2)
+
+    faults.call("agent.tool", ask_the_supervisor)
+    await phone.start()
+    await phone.reply(ToolCall("look_up"))
+    await reached(faults, "agent.tool")
+    assert await tasks[0] == 1
+
+
 async def test_hooks_and_handlers_see_the_callers_context(faults):
     phone, seen = Phone(faults), []
     request_id = contextvars.ContextVar("request_id")

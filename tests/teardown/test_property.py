@@ -14,6 +14,7 @@ from teardown.contract import hang_up
 from teardown.sites import SITES, Caller, CustomNodes, Phone, Scripted, calls
 
 POINTS = sorted({site.point for site in SITES.values()} | {"next.on_exit", "next_tools.close"})
+NAMES = ("agent", "task", "next")
 MOVES = [
     *(Phone.reply, Phone.speak, Phone.goodbye, Phone.hand_off, Phone.delegate),
     *map(calls, ("look_up", "search", "in_background")),
@@ -68,7 +69,7 @@ async def test_the_contract_holds(faults, seed, monkeypatch):
     session = phone.session
     budget = rng.choice([TeardownBudget(), TeardownBudget(2, 1), TeardownBudget(0, 0.2)])
     set_teardown_budget(session, budget)
-    exits = []
+    exits, handed_off = [], set()
     monkeypatch.setattr(Scripted, "exited", lambda agent: exits.append(agent))
     speaker, microphone = session.output.audio, session.input.audio
 
@@ -77,6 +78,7 @@ async def test_the_contract_holds(faults, seed, monkeypatch):
         session.output.audio, session.input.audio = speaker, microphone
         script(rng, faults, session)
         await one_call(rng, phone)
+        handed_off |= {f"{n}_tools" for n in NAMES if faults.visits(f"{n}_tools.close")}
         drain, played = rng.random() < 0.4, speaker.played
         callers = [asyncio.create_task(hang_up(session, drain=drain)) for _ in range(2)]
         began = now()
@@ -93,6 +95,7 @@ async def test_the_contract_holds(faults, seed, monkeypatch):
         await settle(0.01)
         assert close_report(session).complete, close_report(session)
         assert len(phone.closes) == starts
-        assert faults.still_open == [], close_report(session)
+        # A toolset that failed to close at a handoff is the application's to deal with.
+        assert set(faults.still_open) <= handed_off, close_report(session)
         assert other_tasks() == set()
         assert max(Counter(exits).values(), default=0) <= 1

@@ -23,8 +23,27 @@ UPSTREAM_SHARE = 0.7
 # A forced close waits this share of its time, not upstream's 2 s, for a last transcript.
 TRANSCRIPT_SHARE = 0.2
 
+# A task that awaits aclose() while the close awaits it is let go after this long. It is less than
+# the 5 s after which upstream cancels the reply of a tool that has not returned.
+CIRCULAR_WAIT = 3.0
+
 # How often a repeated action runs: cancelling again, or looking for a circular wait.
 REPEAT = 0.05
+
+# Of `shutdown_process_timeout`: the end is kept for flushing telemetry and exiting, and leaving the
+# room may hold the callbacks up for the first part.
+EXIT_SHARE, MAX_EXIT = 0.25, 1.5
+DISCONNECT_SHARE = 0.25
+CALLBACK_UNWIND = 0.2
+
+# When the worker's `drain_timeout` runs out on a job that is shutting down, the job has one more
+# `shutdown_process_timeout`. The entrypoint is cancelled, and the sessions closed, by these parts.
+HURRIED_ENTRYPOINT_SHARE = 0.15
+HURRIED_SESSION_SHARE = 0.8
+
+# Once a job has delivered everything: how long its last tasks and a span export may take, and how
+# long threads may outlive a degraded shutdown.
+EXIT_GRACE = 5.0
 
 
 @dataclass(frozen=True)

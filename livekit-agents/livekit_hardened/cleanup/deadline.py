@@ -34,6 +34,10 @@ class Deadline:
         for share in self._shares:  # outer before inner
             share.arm()
 
+    def leave_enclosing(self) -> None:
+        """For a task that does not belong to the block in which it was created."""
+        _enclosing.set(None)
+
     def left(self) -> float:
         """Seconds until the enclosing block is out of time."""
         return max(0.0, self._limit(_enclosing.get()) - asyncio.get_running_loop().time())

@@ -44,6 +44,10 @@ def hold(task: asyncio.Task[Any], name: str) -> None:
         task.add_done_callback(_log_end)
 
 
+def is_held(task: asyncio.Task[Any]) -> bool:
+    return task in _held
+
+
 def _log_end(task: asyncio.Task[Any]) -> None:
     name = _held.pop(task)
     if not task.cancelled() and (error := task.exception()):

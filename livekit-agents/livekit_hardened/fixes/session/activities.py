@@ -8,15 +8,18 @@ from livekit.agents import AgentTask
 from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent import _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.tool_executor import _RunningTasks
 
 from ...patching import Patch
-from .call import Call
+from .call import Call, Task
 from .resources import enrol_activity
 
 
 def require(patch: Patch) -> None:
     patch.require(AgentActivity, "_lock", "_started", "_closed", "_session", "_speech_tasks")
-    patch.require(AgentActivity, "_mcp_tools", "_rt_session", "_audio_recognition")
+    patch.require(
+        AgentActivity, "_mcp_tools", "_rt_session", "_audio_recognition", "_tool_executor"
+    )
     patch.require(AgentActivity, "_pause_scheduling_task", "current_speech")
     patch.require(SpeechHandle, "_mark_done")
 
@@ -27,6 +30,13 @@ def awaits_result(activity: Any) -> bool:
 
 def unfinished(activity: Any) -> bool:
     return activity.agent._activity is activity or awaits_result(activity)
+
+
+def tools_of_open_toolsets(call: Call) -> list[Task]:
+    """After a healthy close, these run on in toolsets that the application keeps open."""
+    own = [activity._tool_executor for activity in call.activities]
+    running = _RunningTasks.get(call.session, {}).values()
+    return [tool.exe_task for tool in running if tool.executor not in own]
 
 
 def interrupt_speech(activity: Any) -> list[SpeechHandle]:

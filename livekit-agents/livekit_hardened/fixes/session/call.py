@@ -48,18 +48,20 @@ class Call:
         self.deadline = Deadline()
         self.activities: list[Any] = []
         self.holdings: dict[object, Holdings] = {}
-        self.owned: dict[Step, None] = {}
-        """The open streams and connections that only this call uses."""
+        self.owned: dict[Step, Task | None] = {}
+        """The open streams and connections that only this call uses, and who opened each."""
         self.left_over = deque(previous.unreleased() if previous else (), maxlen=MAX_LEFT_OVER)
-        """What failed to be released in mid-call, or before a restart. The close tries again."""
+        """Those that failed to close in mid-call, or before a restart. The close tries again."""
 
         self.closer: Task | None = None
         """The task that runs the close or a retry, while one is under way."""
+        self.closing_since = 0.0
         self.forced = False
         self.announced = False
         self.span: trace.Span | None = None
         self.limit = float("inf")
         """The loop time by which closing must end, whatever the budgets."""
+        self.limited_at = 0.0
         self.on_limit: Callable[[], object] | None = None
         self._claims: dict[tuple[Role, str | None], Claim] = {}
         self.cancelled: set[Task] = set()
@@ -71,9 +73,10 @@ class Call:
 
     def finish_by(self, limit: float) -> None:
         """Shorten the close, whether under way or still to come, and any retries."""
-        self.limit = min(self.limit, limit)
-        if self.on_limit is not None:
-            self.on_limit()
+        if limit < self.limit:
+            self.limit, self.limited_at = limit, asyncio.get_running_loop().time()
+            if self.on_limit is not None:
+                self.on_limit()
 
     def adopt(self, task: Task, role: Role, name: str | None = None) -> None:
         claim = self._claims.get((role, name))
@@ -86,6 +89,18 @@ class Call:
             self._prune_at = 2 * len(self._tasks) + _PRUNE_EVERY
         if name and self.closer is not None:
             self.follow_if_named(task)
+
+    def disown(self, task: Task) -> None:
+        """Leave a task to the application, with the streams that it has open."""
+        vars(task).pop("_hardened_claim", None)
+        self._tasks = [other for other in self._tasks if other is not task]
+        if step := self._steps.pop(task, None):
+            del self.ledger.steps[step]
+        for stream in [stream for stream, opener in self.owned.items() if opener is task]:
+            del self.owned[stream], stream.target._hardened_owner  # type: ignore[attr-defined]
+            for field in list(vars(stream.target).values()):
+                if isinstance(field, asyncio.Task) and claim_of(field):
+                    self.disown(field)
 
     def follow_if_named(self, task: Task) -> None:
         """Give a tool or `on_exit` its line in the report, however it ends."""
@@ -103,8 +118,10 @@ class Call:
         """Newest first. Upstream's `_closed` is set before the work; this link is cut after it."""
         return [a for a in reversed(self.activities) if a.agent._activity is a]
 
-    def is_releasing(self, task: Task) -> bool:
-        return any(step.task is task and step.release for step in self.ledger.steps)
+    def is_releasing(self, task: Task | None, target: object = None) -> bool:
+        """Whether `task` is in the middle of releasing `target`, or anything."""
+        steps = (step for step in self.ledger.steps if step.task is task and step.release)
+        return any(target is None or step.target is target for step in steps)
 
     def note_span(self) -> None:
         """Called from inside upstream's close, whose span the degraded steps go under."""
@@ -112,7 +129,8 @@ class Call:
             self.span = trace.get_current_span()
 
     def unreleased(self) -> list[Step]:
-        return [s for s in self.ledger.steps if s.release and s.pending and not s.running]
+        """Not toolsets: by now another session may have set them up again."""
+        return [s for s in self.owned if s.pending and not s.running]
 
     def start_release(self, step: Step, release: Release | None = None) -> Task:
         """Attempt a release in a task of its own, which the close can stop waiting for."""
@@ -148,6 +166,7 @@ class Call:
         steps = [step for step in self.ledger.running() if step.task is task]
         if claim and not steps and (always or stacks.component(stacks.of_task(task))):
             steps = [self._step_for(task, claim)]
+            steps[0].started = min(steps[0].started, self.closing_since)
         for step in steps:
             step.note_cut()
         return steps

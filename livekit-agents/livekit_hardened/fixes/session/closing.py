@@ -14,13 +14,12 @@ from opentelemetry import trace
 
 from ... import telemetry
 from ...cleanup import budgets, reaping, waits
-from ...cleanup.ledger import Step
 from ...cleanup.report import CloseReport
 from ...sessions import teardown_budget
 from . import activities, resources
 from .call import Call, Role, Task
 from .playout import playout_of
-from .releases import releasing
+from .releases import own, releasing
 from .streams import silence_streams
 
 
@@ -39,19 +38,28 @@ class Close:
         """Start the close, or a retry of what it left."""
         call = self._call
         self._budget = teardown_budget(call.session)
-        self._started = self._loop.time()
+        self._started = call.closing_since = self._loop.time()
         self._ends_at = math.inf
         self._out_of_drain = False
         self._claimed = asyncio.Event()
         call.ledger.round += 1
+        report_before = call.report
         call.report = functools.partial(self._report, finished=False)
         call.closer = asyncio.create_task(self._run(), name="livekit_hardened.close")
         call.adopt(call.closer, Role.BACKGROUND)
         self._claimed.set()
 
+        def undo_if_never_run(task: Task) -> None:
+            if call.closer is task:  # cancelled before its first step
+                call.closer, call.report = None, report_before
+                call.ledger.round -= 1
+
+        call.closer.add_done_callback(undo_if_never_run)
+
     async def _run(self) -> None:
         await self._claimed.wait()  # waits only under an eager task factory
         call, retry = self._call, self._call.ledger.round > 1
+        call.deadline.leave_enclosing()  # the caller may be inside start()
         before = {step: step.attempts for step in call.ledger.steps if retry}
         try:
             if retry:
@@ -100,6 +108,9 @@ class Close:
             if step.due:
                 call.start_release(step)
 
+        if through and not call.forced:
+            for task in activities.tools_of_open_toolsets(call):
+                call.disown(task)
         for activity in filter(activities.awaits_result, call.activities):
             # Replaced by a handoff, so upstream's close missed it; a tool still awaits it.
             with contextlib.suppress(Exception):
@@ -126,8 +137,6 @@ class Close:
 
     def _retry(self) -> None:
         call = self._call
-        call.on_limit = self._set_deadline
-        self._set_deadline()
         for step in call.ledger.running():
             step.attempts += 1
             if step.task is not None:
@@ -135,16 +144,15 @@ class Close:
 
     async def _release_the_rest(self) -> None:
         call = self._call
+        call.on_limit = self._set_deadline
+        self._set_deadline()  # the work is over, so `drain` has no further say
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
         self._cancel_once(call.tasks(), blame=call.forced)
         await self._wait_for(call.tasks(), 0.25)
 
-        targets = {id(step.target) for step in call.ledger.steps}
         while call.left_over:
             old = call.left_over.popleft()
-            if id(old.target) not in targets:
-                targets.add(id(old.target))
-                call.start_release(Step(call.ledger, old.name, old.release, target=old.target))
+            own(call, old.target, old.name, inline=True)
         for step in [step for step in call.ledger.steps | call.owned if step.due]:
             call.start_release(step)
         with call.deadline.share(1.0):
@@ -175,7 +183,8 @@ class Close:
             drain_ends = self._started + self._budget.drain
             drain_ends += min(played, budgets.MAX_PLAYOUT_CREDIT)
             if call.limit < math.inf:  # releasing gets its budget, or else half of what there is
-                reserved = min(self._budget.close, (call.limit - self._started) / 2)
+                there_is = call.limit - max(self._started, call.limited_at)
+                reserved = min(self._budget.close, there_is / 2)
                 drain_ends = min(drain_ends, call.limit - reserved)
             left = drain_ends - self._loop.time()
             if left < 0.001:

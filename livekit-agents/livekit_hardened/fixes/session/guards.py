@@ -55,9 +55,11 @@ async def _drain(original: Original, self: Any, **kwargs: Any) -> Any:
         if not self._started:
             async with self._lock:  # held while it starts
                 pass
-        if self._started and not self._closed:  # else on_exit is not owed, or has run
+        # Otherwise on_exit has run, or is not owed: the agent never entered, or a handoff left it
+        # paused, and upstream closes such an agent without one.
+        if self._started and not self._closed and not (call.announced and self.scheduling_paused):
             await original(self, **kwargs)
-        drained = True
+            drained = True
     if not drained:
         with call.step(f"stop {type(self.agent).__name__}"):
             async with self._lock:
@@ -86,7 +88,7 @@ async def _recording_releases(original: Original, self: Any, **kwargs: Any) -> A
     with releasing(call, self):
         result = await original(self, **kwargs)
     if call.closer is None:
-        call.left_over += (s for s in call.holdings.pop(self, {}).values() if s.error)
+        call.holdings.pop(self, None)
     return result
 
 

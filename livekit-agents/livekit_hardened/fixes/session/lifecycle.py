@@ -9,7 +9,7 @@ from typing import Any
 
 from livekit.agents import AgentSession
 
-from ...cleanup import budgets, waits
+from ...cleanup import budgets, stacks, waits
 from ...cleanup.ledger import Step
 from ...patching import Original, Patch
 from .call import Call, call_of, claim_of
@@ -59,10 +59,16 @@ async def _aclose_impl(original: Original, self: Any, **request: Any) -> None:
 
     # A caller that the close is waiting for must not wait in turn. That can begin at any time.
     closer, caller = call.closer, asyncio.current_task()
-    while closer and caller and not closer.done():
-        if waits.is_awaited(caller, is_part_of_close):
+    if closer is None or caller is None or is_part_of_close(caller):
+        return
+    # A task with code of its own may be awaited only briefly, and must not go on too early.
+    patience = budgets.CIRCULAR_WAIT if stacks.component(stacks.of_task(caller)) else 0.0
+    awaited_for, pause = 0.0, budgets.REPEAT * 5
+    while not closer.done():
+        awaited_for = awaited_for + pause if waits.is_awaited(caller, is_part_of_close) else 0.0
+        if awaited_for > patience:
             return
-        await asyncio.wait([closer], timeout=budgets.REPEAT * 5)
+        await asyncio.wait([closer], timeout=pause)
 
 
 def _emit(original: Original, self: Any, event: str, *args: Any, **kwargs: Any) -> None:

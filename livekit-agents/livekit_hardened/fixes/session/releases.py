@@ -12,25 +12,24 @@ from types import FunctionType
 from typing import Any
 
 from ...cleanup.ledger import Release, Step
-from ...patching import Original, wrap
+from ...patching import Original, wrap_outermost
 from .call import Call, Holdings
 
-_releasing: ContextVar[tuple[Call, Holdings] | None] = ContextVar("releasing", default=None)
+_releasing: ContextVar[tuple[Call, Holdings, set[Step]] | None] = ContextVar(
+    "releasing", default=None
+)
 
 
-def own(call: Call, target: Any, name: str, *, inline: bool) -> Step | None:
+def own(call: Call, target: Any, name: str, *, inline: bool) -> None:
     """Watch a stream or connection that only this call uses, whichever task closes it.
 
     With `inline`, it is closed in the task that asks: it may have entered scopes there.
     """
-    if "_hardened_owner" not in getattr(target, "__dict__", ()):
-        if not _watch(target, "aclose", _aclose_owned):
-            return None
+    owner = getattr(target, "__dict__", {}).get("_hardened_owner")
+    if (owner is None or owner[0] is not call) and _watch(target, "aclose", _aclose_owned):
         step = Step(call.ledger, name, functools.partial(_release, target), target=target)
         target._hardened_owner = call, step, inline
-        call.owned[step] = None
-    owned: Step = target._hardened_owner[1]
-    return owned
+        call.owned[step] = asyncio.current_task()
 
 
 def hold(call: Call, holder: object, target: Any, name: str, method: str) -> Step | None:
@@ -54,7 +53,7 @@ def hold(call: Call, holder: object, target: Any, name: str, method: str) -> Ste
 def releasing(call: Call, holder: object | None) -> Iterator[None]:
     """Count the releases in this block as those of `holder`, or with None as nobody's."""
     outer = _releasing.get()
-    _releasing.set(None if holder is None else (call, call.holdings.setdefault(holder, {})))
+    _releasing.set(None if holder is None else (call, call.holdings.setdefault(holder, {}), set()))
     try:
         yield
     finally:
@@ -67,16 +66,13 @@ def _watch(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
     current = getattr(cls, method, None)
     if type(current) is not FunctionType or method in getattr(target, "__dict__", (method,)):
         return False
-    if getattr(current, "_hardened_watches", None) is not cls:
-
-        def outermost(original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
-            if type(self) is not cls or args or kwargs:  # a subclass calling super(), or not ours
-                return original(self, *args, **kwargs)
-            return wrapper(original, self)
-
-        wrap(cls, method, outermost)
-        getattr(cls, method)._hardened_watches = cls
+    wrap_outermost(cls, method, functools.partial(_plain_calls, wrapper))
     return True
+
+
+def _plain_calls(wrapper: Any, original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
+    """Upstream passes no arguments, so a call with any is the application's own."""
+    return original(self, *args, **kwargs) if args or kwargs else wrapper(original, self)
 
 
 async def _release(target: Any, method: str = "aclose") -> None:
@@ -122,12 +118,16 @@ async def _aclose_owned(original: Original, self: Any) -> None:
 def _held(target: object, method: str) -> tuple[Call, Step] | None:
     if (found := _releasing.get()) is None:
         return None
-    call, holdings = found
+    call, holdings, seen = found
     step = holdings.get((id(target), method))
-    if step is None or step.task is asyncio.current_task():
+    if step is None or call.is_releasing(asyncio.current_task(), target):
         return None
     if call.ledger.round and call.closer is None:  # a task that has outlived the close
         return None
+    if step in seen and step.release:
+        # Asked for twice in one pass, as when two toolsets share a third and count its users.
+        step = Step(call.ledger, step.name, step.release, target=target)
+    seen.add(step)
     return call, step
 
 

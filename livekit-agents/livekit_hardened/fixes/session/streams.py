@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from traceback import walk_stack
 from typing import Any
 
 from livekit.agents import llm, stt, tts, vad
@@ -43,6 +44,10 @@ def _enrol(stream: Any, claim: Claim, provider_field: str, task_field: str) -> N
         claim.call.adopt(task, role, f"{name} request")  # type: ignore[arg-type]
 
 
+def _in_a_handler() -> bool:
+    return any(frame.f_code.co_name in ("emit", "_emit") for frame, _ in walk_stack(None))
+
+
 def plan(patch: Patch) -> None:
     def aenter(fields: tuple[str, str], original: Original, self: Any) -> Any:
         if claim := current_claim():
@@ -65,6 +70,7 @@ def plan(patch: Patch) -> None:
     @patch.wrap(vad.VADStream, "__init__")
     def init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        # Not a context manager. Of the session's tasks, only those that listen own one.
-        if (claim := current_claim()) and claim.role is Role.BACKGROUND:
+        # Not a context manager. Only the session's listening tasks own one, and not for the
+        # application's event handlers, which run inside them.
+        if (claim := current_claim()) and claim.role is Role.BACKGROUND and not _in_a_handler():
             _enrol(self, claim, "_vad", "_task")
