@@ -4,15 +4,16 @@
 UPSTREAM ?=
 PYTHON ?=
 ARGS ?=
+EXTRAS ?=
 
-VENV := .venv$(if $(UPSTREAM),-$(UPSTREAM))$(if $(PYTHON),-$(notdir $(PYTHON)))
+VENV := .venv$(if $(UPSTREAM),-$(UPSTREAM))$(if $(PYTHON),-$(notdir $(PYTHON)))$(if $(EXTRAS),-extras)
 BIN := $(VENV)/bin
 UV := .tools/bin/uv
 FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
 PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|uvloop)==',cat) constraints.txt
 
-.PHONY: demo test confirm lint types bench env lock
+.PHONY: demo test confirm test-worker confirm-worker test-plugins lint types bench env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -23,6 +24,19 @@ test: env
 
 confirm: env
 	LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm $(ARGS)
+
+# Real worker processes, against a stand-in server on loopback.
+test-worker: env
+	$(BIN)/pytest tests/worker $(ARGS)
+
+confirm-worker: env
+	LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm tests/worker $(ARGS)
+
+# The official plugins and a stdio MCP server, against stand-in providers on loopback. 1.8.9 is the
+# latest release that the plugins are published for.
+test-plugins:
+	$(MAKE) --no-print-directory test UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia \
+		ARGS="tests/plugins $(ARGS)"
 
 lint: env
 	$(BIN)/ruff check .
@@ -40,7 +54,7 @@ $(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --clear --python $(or $(PYTHON),python3) $(VENV)
 	$(PINS) > $(VENV)/constraints.txt
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c $(VENV)/constraints.txt \
-		--group dev -e '.[mcp]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
+		--group dev -e '.[$(or $(EXTRAS),mcp)]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
 	touch $@
 
 $(UV):

@@ -41,6 +41,9 @@ _FIXES = (
     _Fix("speech_id", "speech_id", "every metrics handler sees speech_id"),
     _Fix("tts_recovery", "fallback.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
     _Fix("teardown", "session", "a session's close is bounded and retryable"),
+    _Fix("job", "job", "a job that ends delivers everything, and exits"),
+    _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
+    _Fix("startup_log", "startup_log", "the worker logs the state of the fixes"),
 )
 
 _states: dict[str, FixStatus] = {}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from livekit.agents.telemetry import tracer
 from opentelemetry import metrics, trace
@@ -70,6 +71,18 @@ def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
         span.set_attribute("code.function.name", report.location.function)
     span.set_status(trace.StatusCode.ERROR, f"{report.name}: {report.outcome}")
     span.end(_wall_ns(now if step.running else step.ended))
+
+
+def flush(seconds: float, *also: Callable[[], object]) -> None:
+    """Export what is pending, blocking for at most `seconds`: the SDK does not keep to timeouts."""
+    providers = getattr(tracer, "_tracer_provider", None), trace.get_tracer_provider()
+    flushes = [getattr(p, "force_flush", None) for p in {*providers, metrics.get_meter_provider()}]
+    threads = [threading.Thread(target=f, daemon=True) for f in (*flushes, *also) if f]
+    ends = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, ends - time.monotonic()))
 
 
 def _causes(steps: Sequence[Step]) -> list[Step]:

@@ -1,0 +1,82 @@
+"""After a job has delivered everything: its last spans, its exit code, and that it does exit."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import threading
+from typing import Any
+
+from livekit.agents import JobExecutorType
+from livekit.agents.ipc import job_proc_executor, job_proc_lazy_main, proc_client
+
+from ... import telemetry
+from ...cleanup import budgets, reaping, stacks
+from ...patching import Patch
+from ...settings import logger
+from . import supervisor
+from .shutdown import Shutdown
+
+# Set as the job ends, in the thread that runs its loop.
+_job = threading.local()
+
+
+async def finish(job_proc: Any, shutdown: Shutdown) -> None:
+    loop = asyncio.get_running_loop()
+    _job.shutdown = shutdown
+
+    def time_left(at_most: float) -> float:
+        return max(0.0, min(at_most, shutdown.kill_at() - 2 * budgets.SLACK - loop.time()))
+
+    if shutdown.degraded:  # a job process ends without running the exporters' exit handlers
+        await asyncio.to_thread(telemetry.flush, time_left(budgets.EXIT_GRACE))
+
+    if job_proc._executor_type == JobExecutorType.THREAD:
+        if shutdown.crashed:
+            supervisor.crashed_in_thread.add(job_proc._job_ctx.job.id)
+        return
+    # A blocked thread would keep the process alive. After a healthy shutdown it may be at work.
+    patience = budgets.EXIT_GRACE if shutdown.degraded else job_proc._session_end_timeout
+    seconds = time_left(min(patience, threading.TIMEOUT_MAX / 2)) + budgets.SLACK
+    watchdog = threading.Timer(seconds, os._exit, [int(shutdown.crashed)])
+    watchdog.daemon = True
+    watchdog.start()
+
+
+async def _wait_for_last_tasks(*tasks: asyncio.Task[Any], **_options: Any) -> None:
+    """In place of the `gather` with which upstream, having cancelled them, waits without limit."""
+    loop, shutdown = asyncio.get_running_loop(), getattr(_job, "shutdown", None)
+    seconds = budgets.EXIT_GRACE
+    if shutdown is not None:
+        seconds = min(seconds, shutdown.last_call() + budgets.CALLBACK_UNWIND - loop.time())
+    if hopeful := [task for task in tasks if not reaping.is_held(task)]:
+        _, stuck = await asyncio.wait(hopeful, timeout=max(seconds, budgets.REPEAT))
+        for task in stuck:
+            place = stacks.locate(stacks.of_task(task))
+            logger.error(
+                "job shutdown: task %s did not end when cancelled, at %s", task.get_name(), place
+            )
+            reaping.hold(task, task.get_name())
+
+
+class _Asyncio:
+    gather = staticmethod(_wait_for_last_tasks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(asyncio, name)
+
+
+def plan(patch: Patch) -> None:
+    patch.replace(proc_client, "asyncio", _Asyncio())
+    original = job_proc_lazy_main.proc_main
+
+    @functools.wraps(original)
+    def proc_main(args: Any) -> None:
+        original(args)
+        if hasattr(_job, "shutdown") and _job.shutdown.crashed:
+            raise SystemExit(1)
+
+    # Both names: pickle looks the function up in the one, and checks it against the other.
+    patch.replace(job_proc_lazy_main, "proc_main", proc_main)
+    patch.replace(job_proc_executor, "proc_main", proc_main)

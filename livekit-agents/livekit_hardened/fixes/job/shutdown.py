@@ -1,0 +1,191 @@
+"""One job's shutdown: its deadlines, and running the application's code within them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from livekit.agents import CloseReason
+from opentelemetry import trace
+
+from ... import telemetry
+from ...cleanup import budgets, reaping
+from ...cleanup.ledger import Ledger, Step
+from ...sessions import close_report, teardown_budget
+from ...settings import default_budget, logger
+from ..session.call import call_of
+
+Task = asyncio.Task[Any]
+
+in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=None)
+"""Set in upstream's own shutdown sequence, and not in the application's code that it calls."""
+
+
+class Shutdown:
+    def __init__(self, session_end_timeout: float) -> None:
+        self.sessions: dict[Any, None] = {}
+        self.crashed = False
+        self._loop = asyncio.get_running_loop()
+        self._ledger = Ledger()
+        self._ledger.round = 1
+        self._troubled = False
+        self._session_end_timeout = session_end_timeout
+        self._requested_at = self._callbacks_at = self._hurried_at = self._window = math.inf
+        self._changed: asyncio.Future[None] = self._loop.create_future()
+
+    @property
+    def degraded(self) -> bool:
+        reports = map(close_report, self.sessions)
+        return self._troubled or any(report and report.degraded for report in reports)
+
+    def note_request(self, window: float, *, hurry: bool) -> None:
+        """The worker asks the job to end, and allows `window` seconds from its callbacks on."""
+        now = self._loop.time()
+        self._window, self._requested_at = window, min(self._requested_at, now)
+        if hurry:
+            self._hurried_at = min(self._hurried_at, now)
+        self._replan()
+
+    def note_callbacks_begin(self) -> None:
+        self._callbacks_at = self._loop.time()
+        self._replan()
+
+    def note_session(self, session: Any) -> None:
+        self.sessions[session] = None
+        self._replan()
+
+    def kill_at(self) -> float:
+        return max(self._requested_at, self._callbacks_at) + self._window
+
+    def last_call(self) -> float:
+        """When to stop waiting for anything, so as to exit before the worker's kill."""
+        return self.kill_at() - min(self._window * budgets.EXIT_SHARE, budgets.MAX_EXIT)
+
+    async def run_entrypoint(self, entrypoint: Callable[[], Awaitable[None]]) -> None:
+        step, task = self._start("entrypoint", entrypoint, "job_user_entrypoint")
+        try:
+            await self._wait(task, lambda: self._hurried(budgets.HURRIED_ENTRYPOINT_SHARE))
+        finally:  # upstream cancels this task 15 s after the job has ended
+            await self._stop(step, default_budget().drain, 2 * budgets.HURRIED_ENTRYPOINT_SHARE)
+        if task.done() and not task.cancelled():
+            task.result()
+
+    async def close_sessions(self, timeout: float) -> None:
+        """Close all the job's sessions together, within the `timeout` that upstream allows."""
+        began = self._loop.time()
+        ends = began + timeout - budgets.MAX_EXIT
+        self._limit_sessions(ends - 2 * budgets.SLACK)
+        closing = [
+            self._start("session close", partial(s._aclose_impl, reason=CloseReason.JOB_SHUTDOWN))
+            for s in self.sessions
+        ]
+        for step, task in closing:
+            # Each is bounded already, unless the teardown fix is off.
+            await self._wait(task, lambda: min(ends, self._hurried(1.0) + 2 * budgets.SLACK))
+            await self._stop(step, 0)
+            self._log_failure(step)
+        for session in self.sessions:  # later aclose() calls share what is left of one budget
+            if call := call_of(session):
+                budget = teardown_budget(session)
+                call.finish_by(began + budget.drain + budget.close)
+
+    async def run_session_end(self, callback: Callable[[], Awaitable[None]]) -> None:
+        step, task = self._start("on_session_end", callback)
+        try:
+            await asyncio.wait([task])
+        finally:  # upstream cancels this task after session_end_timeout
+            await self._stop(step, default_budget().close)
+        if not task.cancelled():
+            task.result()
+
+    async def disconnect(self, disconnect: Callable[[], Awaitable[None]]) -> None:
+        """Leaving the room uses the callbacks' time, so a slow one goes on beside them."""
+        step, task = self._start("room disconnect", disconnect)
+        await self._wait(
+            task,
+            lambda: (
+                self._callbacks_at
+                + min(self._window * budgets.DISCONNECT_SHARE, budgets.EXIT_GRACE)
+            ),
+        )
+        if not task.done():
+            step.note_wait()
+            self._report(step, "did not finish in time")
+        self._log_failure(step)
+
+    async def run_callback(self, name: str, callback: Callable[[], Awaitable[None]]) -> None:
+        def until() -> float:
+            if self.kill_at() < math.inf:
+                return self.last_call()
+            # The job ended by itself, so nothing will kill it: be as patient as for on_session_end.
+            return self._callbacks_at + self._session_end_timeout
+
+        step, task = self._start(f"shutdown callback {name}", callback)
+        try:
+            await self._wait(task, until)
+        finally:
+            await self._stop(step, budgets.CALLBACK_UNWIND)
+        if step.outcome == "cancelled":
+            self._report(step, "ran out of time")
+        self._log_failure(step)
+
+    def _start(
+        self, name: str, work: Callable[[], Awaitable[None]], task_name: str | None = None
+    ) -> tuple[Step, Task]:
+        """Run the application's code in a task that the shutdown can stop waiting for."""
+
+        async def run() -> None:
+            in_sequence.set(None)
+            await work()
+
+        step, task = Step(self._ledger, name), asyncio.create_task(run(), name=task_name or name)
+        step.follow(task)
+        return step, task
+
+    async def _wait(self, task: Task, until: Callable[[], float]) -> None:
+        while not task.done() and (left := until() - self._loop.time()) > 0:
+            await asyncio.wait(
+                [task, self._changed],
+                timeout=left if left < math.inf else None,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+
+    async def _stop(self, step: Step, grace: float, hurried_share: float = math.inf) -> None:
+        """Cancel the step if it is still running, and let it unwind for `grace` seconds."""
+        if (task := step.task) is None or task.done():
+            return
+        step.note_cut()
+        task.cancel()
+        ends = self._loop.time() + max(grace, budgets.REPEAT)
+        await self._wait(task, lambda: min(ends, self._hurried(hurried_share)))
+        if not task.done():
+            step.note_wait()
+            reaping.hold(task, step.name)
+            self._report(step, "did not end when cancelled")
+
+    def _log_failure(self, step: Step) -> None:
+        if step.outcome == "failed":
+            self._report(step, "failed")
+
+    def _report(self, step: Step, problem: str) -> None:
+        self._troubled = True
+        place = f", at {step.location}" if step.location else ""
+        logger.error("job shutdown: %s %s%s", step.name, problem, place, exc_info=step.error)
+        telemetry.record_step(step, "job_shutdown_step", trace.get_current_span())
+
+    def _hurried(self, share: float) -> float:
+        return self._hurried_at + share * self._window if share < math.inf else math.inf
+
+    def _limit_sessions(self, limit: float) -> None:
+        for call in filter(None, map(call_of, self.sessions)):
+            call.finish_by(limit)
+
+    def _replan(self) -> None:
+        hurried = self._hurried(budgets.HURRIED_SESSION_SHARE)
+        self._limit_sessions(min(hurried, self.last_call() - 2 * budgets.SLACK))
+        self._changed.set_result(None)
+        self._changed = self._loop.create_future()

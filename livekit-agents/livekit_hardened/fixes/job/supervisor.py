@@ -1,0 +1,82 @@
+"""Inside the worker: tells a job how long it has, and reports a crashed one as failed."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import struct
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from livekit.agents.ipc import proto
+from livekit.agents.ipc.job_executor import JobStatus
+from livekit.agents.ipc.job_proc_executor import ProcJobExecutor
+from livekit.agents.ipc.job_thread_executor import ThreadJobExecutor
+
+from ...patching import Original, Patch
+
+
+class Terms(NamedTuple):
+    window: float
+    """The worker's `shutdown_process_timeout`."""
+    hurry: bool
+    """The worker's `drain_timeout` has run out while this job was shutting down."""
+
+
+# The terms follow the request's own fields, where a job without this fix does not look.
+_TRAILER = struct.Struct("!d?")
+_sending: ContextVar[Terms | None] = ContextVar("sending", default=None)
+
+crashed_in_thread: set[str] = set()
+"""Job ids, each until its executor has read it. A job process uses its exit code instead."""
+
+
+def terms_of(message: object) -> Terms | None:
+    return getattr(message, "_hardened_terms", None)
+
+
+def _write(original: Original, self: Any, buffer: io.BytesIO) -> None:
+    original(self, buffer)
+    if terms := _sending.get():
+        buffer.write(_TRAILER.pack(*terms))
+
+
+def _read(original: Original, self: Any, buffer: io.BytesIO) -> None:
+    original(self, buffer)
+    if trailer := buffer.read(_TRAILER.size):
+        self._hardened_terms = Terms(*_TRAILER.unpack(trailer))
+
+
+async def _aclose(original: Original, self: Any) -> None:
+    hurry = getattr(self, "_hardened_gave_up", False)
+    token = _sending.set(Terms(self._opts.close_timeout, hurry))
+    closing = asyncio.ensure_future(original(self))
+    _sending.reset(token)
+    try:
+        # A drain that times out cancels this call. That must not reach the future on which the job
+        # will answer: upstream would take it for answered, and kill a job that is still closing.
+        await asyncio.shield(closing)
+    except asyncio.CancelledError:
+        self._hardened_gave_up = True
+        raise
+
+
+async def _main_task(original: Original, self: Any) -> None:
+    await original(self)
+    # Older releases can drop the thread's last messages, and then wait for them for ever.
+    for answer in (self._shutdown_ack_fut, self._shutting_down_fut):
+        if not answer.done():
+            answer.set_result(None)
+    if self.running_job and self.running_job.job.id in crashed_in_thread:
+        crashed_in_thread.remove(self.running_job.job.id)
+        self._job_status = JobStatus.FAILED
+
+
+def plan(patch: Patch) -> None:
+    patch.wrap(proto.ShutdownRequest, "write")(_write)
+    patch.wrap(proto.ShutdownRequest, "read")(_read)
+    for executor in (ProcJobExecutor, ThreadJobExecutor):
+        patch.require(executor, "_opts")
+        patch.wrap(executor, "aclose")(_aclose)
+    patch.require(ThreadJobExecutor, "_job_status", "_shutdown_ack_fut", "_shutting_down_fut")
+    patch.wrap(ThreadJobExecutor, "_main_task")(_main_task)

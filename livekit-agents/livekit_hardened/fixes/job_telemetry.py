@@ -1,0 +1,98 @@
+"""Defect: jobs that overlap under the thread executor export one another's records, and the first
+to end shuts the exporters of all. An outcome arrives several times, or never.
+
+Guarantee: each job's exporters take only its own records, and end with it.
+Affects: 1.6.4 to 1.7.1.
+"""
+
+from __future__ import annotations
+
+import logging
+from contextvars import ContextVar
+from typing import Any
+
+from livekit.agents import JobExecutorType, get_job_context, job
+from livekit.agents.telemetry import traces
+
+from .. import telemetry
+from ..cleanup.budgets import EXIT_GRACE
+from ..patching import Original, Patch
+
+_PROCESSORS = (
+    *("BatchSpanProcessor", "BatchLogRecordProcessor"),
+    *("_MetadataSpanProcessor", "_MetadataLogProcessor"),
+)
+_PER_RECORD = ("on_start", "on_end", "on_emit", "emit")
+
+_setting_up: ContextVar[Any] = ContextVar("setting_up", default=None)
+
+
+def _thread_job() -> Any:
+    context = get_job_context(required=False)
+    return context if context and context.proc.executor_type == JobExecutorType.THREAD else None
+
+
+class _ForOneJob:
+    """A processor that ignores other jobs. A provider cannot drop one, so it lets go when done."""
+
+    def __init__(self, processor: Any, context: Any) -> None:
+        self._processor, self._context = processor, context
+
+    def __getattr__(self, name: str) -> Any:
+        if self._processor is None or (name in _PER_RECORD and _thread_job() is not self._context):
+            return lambda *args, **kwargs: True
+        return getattr(self._processor, name)
+
+    def shutdown(self) -> None:
+        processor, self._processor, self._context = self._processor, None, None
+        if processor is not None:
+            processor.shutdown()
+
+
+def _setup_cloud_tracer(original: Original, **kwargs: Any) -> None:
+    token = _setting_up.set(_thread_job())
+    try:
+        original(**kwargs)
+    finally:
+        _setting_up.reset(token)
+
+
+def _shutdown_telemetry(original: Original, *args: Any, **kwargs: Any) -> None:
+    if (context := _thread_job()) is None:
+        original(*args, **kwargs)
+        return
+    for handler in vars(context).pop("_hardened_handlers", ()):
+        logging.getLogger().removeHandler(handler)
+    own = [processor.shutdown for processor in vars(context).pop("_hardened_processors", ())]
+    telemetry.flush(EXIT_GRACE, *own)
+
+
+def _for_one_job(cls: Any) -> Any:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        processor = cls(*args, **kwargs)
+        if context := _setting_up.get():
+            processor = _ForOneJob(processor, context)
+            vars(context).setdefault("_hardened_processors", []).append(processor)
+        return processor
+
+    return create
+
+
+def _handler_for_one_job(cls: Any) -> Any:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        handler = cls(*args, **kwargs)
+        if context := _setting_up.get():
+            handler.addFilter(lambda _: _thread_job() is context)
+            vars(context).setdefault("_hardened_handlers", []).append(handler)
+        return handler
+
+    return create
+
+
+def plan(patch: Patch) -> None:
+    for name in _PROCESSORS:
+        patch.replace(traces, name, _for_one_job(getattr(traces, name)))
+    handler = "_TraceLevelLoggingHandler"
+    patch.replace(traces, handler, _handler_for_one_job(getattr(traces, handler)))
+    patch.wrap(job, "_setup_cloud_tracer")(_setup_cloud_tracer)
+    patch.wrap(job, "_shutdown_telemetry")(_shutdown_telemetry)

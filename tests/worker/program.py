@@ -1,0 +1,137 @@
+"""The worker under test. Each job's metadata says what goes wrong in it.
+
+Usage: program.py start, with the server's options as JSON in WORKER_OPTIONS. Everything that a job
+delivers becomes a line in the file `$WORKER_FOLDER/<job id>`.
+"""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+
+from livekit import rtc
+from livekit.agents import Agent, AgentServer, JobExecutorType, cli, get_job_context, telemetry
+from livekit.agents.voice.recorder_io import RecorderIO
+from livekit.plugins.faults import Faults, offline_session
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+import livekit_hardened
+
+
+def note(context, what, detail=None):
+    with Path(os.environ["WORKER_FOLDER"], context.job.id).open("a") as file:
+        print(json.dumps([what, detail]), file=file)
+
+
+class Clerk(Agent):
+    def __init__(self, faults):
+        super().__init__(instructions="")
+        self.faults = faults
+
+    async def on_exit(self):
+        note(get_job_context(), "on_exit")
+        try:
+            await self.faults.at("on_exit")
+        finally:
+            await self.faults.at("on_exit finally")
+
+
+def script(faults, plan):
+    for point, fault in plan.get("faults", {}).items():
+        if isinstance(fault, (int, float)):
+            faults.delay(point, fault)
+        elif fault == "block a thread":
+            faults.call(point, lambda: asyncio.to_thread(time.sleep, 1000))
+        elif fault == "cancelled":
+            faults.fail(point, asyncio.CancelledError())
+        else:
+            getattr(faults, fault)(point)
+
+
+async def on_session_end(context):
+    await context.proc.userdata["faults"].at("on_session_end")
+    note(context, "on_session_end", len(context.make_session_report().chat_history.items))
+
+
+async def entrypoint(context):
+    plan = json.loads(context.job.metadata)
+    faults = context.proc.userdata["faults"] = Faults()
+    note(context, "fixes", {fix.name: fix.state for fix in livekit_hardened.status()})
+    note(context, "pid", os.getpid())
+    if plan.get("own tracer"):
+        provider = TracerProvider()
+        exporter = OTLPSpanExporter(f"{os.environ['LIVEKIT_OBSERVABILITY_URL']}/own/traces")
+        provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1e6))
+        telemetry.set_tracer_provider(provider)
+
+    async def billing():
+        await faults.at("billing")
+        note(context, "billing")
+
+    async def webhook(reason):
+        await faults.at("webhook")
+        note(context, "webhook")
+
+    context.add_shutdown_callback(billing)
+    context.add_shutdown_callback(webhook)
+    context.tagger.success("booked")
+
+    sessions = []
+    for n in range(plan.get("sessions", 1)):
+        session = offline_session(faults, session_close_transcript_timeout=0)
+        sessions.append(session)
+        if plan.get("bad close handler"):
+            session.on("close", lambda event: len(event))
+        session.on("close", lambda event: note(context, "close", event.reason.value))
+        if budget := plan.get("budget"):
+            livekit_hardened.set_teardown_budget(session, livekit_hardened.TeardownBudget(*budget))
+        await session.start(Clerk(faults), record=n == 0 and plan.get("record", True))
+        await session.say("Hello.")
+
+    async def close_again():
+        for _ in range(5):
+            await sessions[0].aclose()
+        note(context, "closed again")
+
+    if plan.get("close again"):
+        context.add_shutdown_callback(close_again)
+    script(faults, plan)
+    context.proc.userdata["task"] = asyncio.create_task(faults.at("own task"))
+    note(context, "ready")
+    if plan.get("ends itself"):
+        context.shutdown()
+    await faults.at("entrypoint")
+
+
+async def close_recorder(self, _close=RecorderIO.aclose):
+    await get_job_context().proc.userdata["faults"].at("recorder")
+    await _close(self)
+
+
+def room_is_connected(self):
+    """The first thing that disconnect() asks, and the way to make it fail without a server."""
+    if context := get_job_context(required=False):
+        context.proc.userdata["faults"].passes("room")
+    return False
+
+
+RecorderIO.aclose = close_recorder
+rtc.Room.isconnected = room_is_connected
+
+options = json.loads(os.environ["WORKER_OPTIONS"])
+options["job_executor_type"] = JobExecutorType(options.pop("executor"))
+server = AgentServer(
+    host="127.0.0.1",
+    port=0,
+    num_idle_processes=1,
+    initialize_process_timeout=120,
+    load_fnc=lambda: 0.0,
+    **options,
+)
+server.rtc_session(entrypoint, on_session_end=on_session_end)
+
+if __name__ == "__main__":
+    cli.run_app(server)
