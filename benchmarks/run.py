@@ -50,10 +50,17 @@ def ask(worker, measure):
     return json.loads(worker.stdout.readline())
 
 
+def sample(pair, measure, rounds):
+    return [[ask(worker, measure) for worker in pair] for _ in range(rounds + 1)][1:]
+
+
+def typical(samples):
+    """The pair with the median ratio: neighbours in time see the same machine load."""
+    return sorted(samples, key=lambda pair: pair[1] / pair[0])[len(samples) // 2]
+
+
 def compare(pair, measure, rounds):
-    samples = [[ask(worker, measure) for worker in pair] for _ in range(rounds + 1)][1:]
-    # The pair with the median ratio: neighbours in time share the machine's mood.
-    return sorted(samples, key=lambda sample: sample[1] / sample[0])[rounds // 2]
+    return typical(sample(pair, measure, rounds))
 
 
 def in_ms(stock, ours):
@@ -103,7 +110,7 @@ print(stock, time.perf_counter() - began)
     source = HERE.parent / "livekit-agents"
     subprocess.run([sys.executable, "-m", "compileall", "-q", source], check=True)
     runs = [subprocess.check_output([sys.executable, "-c", program]).split() for _ in range(9)]
-    stock, ours = sorted((tuple(map(float, run)) for run in runs), key=lambda r: r[1] / r[0])[4]
+    stock, ours = typical([tuple(map(float, run)) for run in runs])
     row("import livekit.agents", in_ms(stock, ours), ours / stock, 1.03)
 
 
@@ -115,6 +122,26 @@ def sessions():
         row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.05)
         late = ask(pair[1], "stuck_together")
         row("200 stuck sessions at once", "past a budget of 1 + 1 s", late, 1, " s")
+
+
+def failover():
+    with workers("failover") as pair:
+        for kind in ("tts", "stt", "llm"):
+            samples = sample(pair, f"healthy {kind}", 101)
+            stock, ours = typical([(stock[0], ours[0]) for stock, ours in samples])
+            row(
+                f"{kind} adapter, first chunk",
+                in_ms(stock, ours),
+                (ours - stock) * 1e3,
+                1,
+                " ms more",
+            )
+            stock, ours = typical([(stock[1], ours[1]) for stock, ours in samples])
+            row(f"{kind} adapter, CPU", in_ms(stock, ours), ours / stock, 1.1)
+        for kind in ("tts", "stt", "llm"):
+            for fault in ("error", "slow_close", "silent"):
+                stock, ours = (ask(worker, f"dead_air {kind} {fault}") for worker in pair)
+                row(f"{kind} dead air, {fault}", f"stock {stock:.2f} s, fixed {ours:.2f} s")
 
 
 def growth():
@@ -129,7 +156,9 @@ def growth():
             row(f"growth over {name}", figures, max(grown.values()), 0, "")
 
 
-GROUPS = {group.__name__: group for group in (emit, start_up, importing, sessions, growth)}
+GROUPS = {
+    group.__name__: group for group in (emit, start_up, importing, sessions, failover, growth)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):

@@ -8,4 +8,5 @@ import sys
 logging.disable()
 module = importlib.import_module(sys.argv[1])
 for line in sys.stdin:
-    print(json.dumps(getattr(module, line.strip())()), flush=True)
+    name, *arguments = line.split()
+    print(json.dumps(getattr(module, name)(*arguments)), flush=True)

@@ -6,21 +6,11 @@ import pytest
 from livekit.agents import tts
 from livekit.plugins.faults import TTS
 
+from failover.rigs import speak
 from support import events, other_tasks, reached, settle
 
 old_defect = pytest.mark.regression(until="1.6.9")
 PATHS = ["stream", "synthesize"]
-
-
-async def speak(adapter, path, text):
-    if path == "synthesize":
-        stream = adapter.synthesize(text)
-    else:
-        stream = adapter.stream()
-        stream.push_text(text)
-        stream.end_input()
-    async with stream:
-        return sum([audio.frame.duration async for audio in stream])
 
 
 @pytest.fixture
@@ -34,11 +24,14 @@ def adapter(faults, primary):
 
 
 async def fail_then_hang_the_probe(faults, adapter, path):
-    faults.fail("primary.open", times=1)
-    for each in PATHS:
-        faults.hang(f"primary.{each}")
+    async def fail_once_the_text_is_in():
+        for each in PATHS:
+            faults.hang(f"primary.{each}")
+        raise RuntimeError("down")
+
+    faults.call(f"primary.{path}", fail_once_the_text_is_in)
     await speak(adapter, path, "first")
-    await reached(faults, f"primary.{path}")
+    await reached(faults, f"primary.{path}", times=2)
 
 
 @old_defect
@@ -50,7 +43,7 @@ async def test_each_path_has_one_probe_and_aclose_ends_both(
     for path in (second, first, second):
         assert await speak(adapter, path, "again") > 0
         await settle(0.1)
-    assert list(primary.requests) == [(first, "first"), (second, "again")]
+    assert list(primary.requests) == [(first, "first"), (first, "first"), (second, "again")]
 
     await adapter.aclose()
     assert faults.still_open == []

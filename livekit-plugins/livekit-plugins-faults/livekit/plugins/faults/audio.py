@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
+from array import array
 
 from livekit import rtc
 from livekit.agents.voice import io
@@ -16,8 +17,9 @@ _WORDS = re.compile(rb"<words>(.*?)</words>", re.DOTALL)
 
 
 def tone(sample_rate: int = 24000, num_channels: int = 1, *, level: int = 1000) -> rtc.AudioFrame:
+    """A constant level, negated on every second channel so that mixing them shows."""
     samples = int(sample_rate * FRAME_SECONDS)
-    data = level.to_bytes(2, "little", signed=True) * samples * num_channels
+    data = array("h", [level * (-1) ** n for n in range(num_channels)]).tobytes() * samples
     return rtc.AudioFrame(data, sample_rate, num_channels, samples)
 
 

@@ -70,6 +70,7 @@ class RealtimeSession(llm.RealtimeSession[Any]):
         super().__init__(model)
         self._model, self._handle = model, Handle(model._faults, model.label)
         self._chat_ctx, self._tools = llm.ChatContext.empty(), llm.ToolContext.empty()
+        self.instructions = ""
         self._replying: set[asyncio.Task[llm.GenerationCreatedEvent]] = set()
 
     @property
@@ -82,6 +83,7 @@ class RealtimeSession(llm.RealtimeSession[Any]):
 
     async def update_instructions(self, instructions: str) -> None:
         await self._handle.at("update")
+        self.instructions = instructions
 
     async def update_chat_ctx(self, chat_ctx: llm.ChatContext) -> None:
         await self._handle.at("update")

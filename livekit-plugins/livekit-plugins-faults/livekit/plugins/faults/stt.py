@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 from livekit import rtc
@@ -31,6 +32,8 @@ class STT(stt.STT[Any]):
         super().__init__(
             capabilities=stt.STTCapabilities(streaming=streaming, interim_results=False)
         )
+        self.heard: deque[str] = deque(maxlen=1000)
+        """The latest 1,000 utterances that its streams have read, transcribed or not."""
         self._faults, self._label = faults, name
 
     async def _recognize_impl(self, buffer: utils.AudioBuffer, **_: Any) -> stt.SpeechEvent:
@@ -47,7 +50,7 @@ class STT(stt.STT[Any]):
 class STTStream(stt.RecognizeStream):
     def __init__(self, provider: STT, conn_options: APIConnectOptions) -> None:
         super().__init__(stt=provider, conn_options=conn_options)
-        self._handle = Handle(provider._faults, provider.label)
+        self._handle, self._heard = Handle(provider._faults, provider.label), provider.heard
 
     async def _run(self) -> None:
         await self._handle.at("connect")
@@ -55,8 +58,10 @@ class STTStream(stt.RecognizeStream):
             async for frame in self._input_ch:
                 if isinstance(frame, rtc.AudioFrame):
                     await self._handle.at("frame")
-                    if (words := words_in(frame)) and self._handle.passes("transcript"):
-                        self._event_ch.send_nowait(_transcript(words))
+                    if words := words_in(frame):
+                        self._heard.append(words)
+                        if self._handle.passes("transcript"):
+                            self._event_ch.send_nowait(_transcript(words))
         finally:
             await self._handle.at("disconnect")
 

@@ -1,0 +1,89 @@
+"""Healthy requests through the adapters, and the silence that a caller hears when one fails."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import statistics
+import time
+
+from livekit.agents import APIConnectionError, llm, stt, tts
+from livekit.plugins.faults import LLM, STT, TTS, Faults, run, speech
+
+from sessions import REPLY
+
+REQUESTS = 20
+UTTERANCE, NOISE = speech(REPLY), speech("")
+callers = set()
+
+
+def adapter_for(kind, faults):
+    provider, module = {"tts": (TTS, tts), "stt": (STT, stt), "llm": (LLM, llm)}[kind]
+    replies = [iter(lambda: REPLY, None)] if kind == "llm" else []
+    names = ("primary", "backup")
+    return module.FallbackAdapter([provider(faults, *replies, name=name) for name in names])
+
+
+def request(kind, adapter):
+    if kind == "llm":
+        return adapter.chat(chat_ctx=llm.ChatContext.empty())
+    stream = adapter.stream()
+    if kind == "tts":
+        stream.push_text(REPLY)
+        stream.end_input()
+    else:
+        callers.add(task := asyncio.create_task(call_in(stream)))
+        task.add_done_callback(callers.discard)
+    return stream
+
+
+async def call_in(stream):
+    """An utterance, and five seconds of line noise at the pace of a call."""
+    for frame in [UTTERANCE, *[NOISE] * 50]:
+        stream.push_frame(frame)
+        await asyncio.sleep(frame.duration)
+    stream.end_input()
+
+
+def healthy(kind):
+    """The median time to the first chunk, and the CPU time per request."""
+
+    async def main():
+        adapter, waits = adapter_for(kind, Faults()), []
+        gc.collect()
+        cpu = time.process_time()
+        for _ in range(REQUESTS):
+            began = time.perf_counter()
+            async with request(kind, adapter) as stream:
+                await anext(stream)
+                waits.append(time.perf_counter() - began)
+                async for _ in stream:
+                    pass
+        return statistics.median(waits), (time.process_time() - cpu) / REQUESTS
+
+    gc.freeze()
+    return run(main())
+
+
+def dead_air(kind, fault):
+    """Virtual seconds until the first output, at default settings. Infinite if it is lost."""
+
+    async def main():
+        faults = Faults()
+        point = f"primary.{ {'tts': 'stream', 'stt': 'connect', 'llm': 'request'}[kind] }"
+        if fault == "silent":
+            faults.go_silent(point)
+        else:
+            faults.fail(point, APIConnectionError())
+            faults.delay("primary.close", 3 * (fault == "slow_close"))
+        stream = request(kind, adapter_for(kind, faults))
+        seconds = math.inf
+        with contextlib.suppress(asyncio.TimeoutError, StopAsyncIteration):
+            await asyncio.wait_for(anext(stream), 600)
+            seconds = asyncio.get_running_loop().time()
+        faults.recover()
+        await stream.aclose()
+        await asyncio.sleep(60)  # for the probes
+        return seconds
+
+    return run(main())

@@ -1,0 +1,133 @@
+"""Enforces an adapter's timeout on a provider that accepts a request and then says nothing.
+
+The timeout is raised inside the provider's own retry loop, so retry counts, error events and spans
+are what they would be if the plugin had raised it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Coroutine, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from livekit.agents import APITimeoutError
+
+from ...cleanup import waits
+from ...patching import Original, Patch
+from . import limits
+from .chores import Chores, spawn
+
+current: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+class Attempt:
+    """One provider's turn at one request. Streams opened for it find it in their context."""
+
+    def __init__(self, timeout: float, chores: Chores, probe: bool) -> None:
+        self.timeout, self.chores, self.probe = timeout, chores, probe
+        self.outputs = 0
+
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        outer = current.get()
+        current.set(self)
+        try:
+            yield
+        finally:
+            current.set(outer)
+
+    async def watch(
+        self,
+        work: Coroutine[Any, Any, Any],
+        label: str,
+        owed: Callable[[], bool] = lambda: True,
+        *,
+        busy_timeouts: int = 1,
+    ) -> Any:
+        """Await `work`, until it has `owed` an answer for the timeout without giving an output."""
+        loop, waiter = asyncio.get_running_loop(), asyncio.current_task()
+        if waiter is None or not 0 < self.timeout < math.inf:
+            return await work
+        # A task of its own, so that failover need not wait for it to take its cancellation.
+        task = spawn(work, f"{label} request", part_of_request=True)
+        if self.probe:
+            self.chores.keep(task)
+        pause = min(limits.SILENCE_CHECK, self.timeout / 10)
+        outputs, awaited = self.outputs, None
+        heard_at = busy_at = loop.time()
+        silence: APITimeoutError | None = None
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer, outputs, awaited, heard_at, busy_at, silence
+            now = loop.time()
+            if outputs != self.outputs or not owed():
+                outputs, heard_at, busy_at = self.outputs, now, now
+            if awaited is not (awaited := waits.awaited_by(task)) and now - heard_at > 1.5 * pause:
+                busy_at = now
+            ends = min(busy_at + self.timeout, heard_at + self.timeout * busy_timeouts)
+            if now + 1e-6 >= ends and not task.done():
+                silence = APITimeoutError(f"{label} was silent for {self.timeout:g} s")
+                if waits.interrupt(waiter, silence):
+                    return
+            timer = loop.call_later(min(pause, max(ends - now, 0.001)), check)
+
+        timer = loop.call_later(pause, check)
+        try:
+            return await task
+        except BaseException as error:
+            if not task.done():
+                task.cancel()
+                self.chores.leave(task)
+                if error is silence:
+                    await asyncio.wait([task], timeout=limits.FAILED_CLOSE_WAIT)
+            raise
+        finally:
+            timer.cancel()
+
+
+def watch_streams(
+    patch: Patch,
+    base: type,
+    provider_field: str,
+    relays: tuple[type, ...],
+    owed: Callable[[Any, Attempt], Callable[[], bool]] = lambda *_: lambda: True,
+    *,
+    busy_timeouts: int = 1,
+) -> None:
+    """Watch the streams of this kind that attempts open, apart from those that only relay."""
+    patch.require(base, "_run", provider_field)
+
+    @patch.wrap(base, "_main_task")
+    def main_task(original: Original, self: Any) -> Any:
+        if (attempt := current.get()) is None:
+            return original(self)
+        self._hardened_attempt = attempt
+        if isinstance(self, relays):
+            return original(self)
+        current.set(None)  # whatever it opens in turn is its own business
+        return watched(original, self, attempt)
+
+    async def watched(original: Original, self: Any, attempt: Attempt) -> None:
+        run, label = self._run, getattr(self, provider_field).label
+        watch = functools.partial(
+            attempt.watch, label=label, owed=owed(self, attempt), busy_timeouts=busy_timeouts
+        )
+        self._run = lambda *args, **kwargs: watch(run(*args, **kwargs))
+        try:
+            await original(self)
+        finally:
+            del self._run
+
+    @patch.wrap(base, "__aexit__")
+    def aexit(original: Original, self: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        closing = original(self, kind, error, traceback)
+        if not (isinstance(error, Exception) and hasattr(self, "_hardened_attempt")):
+            return closing
+        # A failed provider's slow close would be dead air.
+        task = spawn(closing, f"close of {getattr(self, provider_field).label}")
+        return self._hardened_attempt.chores.discard(task, limits.FAILED_CLOSE_WAIT)

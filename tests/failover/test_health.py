@@ -1,0 +1,293 @@
+"""Availability, silence and probes: the same for every adapter and request path."""
+
+import asyncio
+import random
+
+import pytest
+from livekit.agents import Agent, APIError, llm, tts
+from livekit.plugins import faults as fakes
+
+from failover.rigs import REQUESTS, Rig, speak
+from livekit_hardened import close_report
+from support import before, ends_within, events, now, other_tasks, our_logs, reached, settle
+
+regression = pytest.mark.regression
+DOWN, UP = ("primary", False), ("primary", True)
+
+
+@pytest.fixture(params=REQUESTS, ids="-".join)
+def rig(request, faults):
+    return Rig(faults, *request.param)
+
+
+def fail_then(faults, point, fault):
+    """The next request fails, and the probe that follows meets `fault`."""
+
+    async def fail():
+        getattr(faults, fault)(point, times=1)
+        raise RuntimeError("down")
+
+    faults.call(point, fail)
+
+
+@regression
+@pytest.mark.parametrize("fault", ["go_silent", "swallow_cancellation"])
+async def test_silence_fails_over_within_the_timeout(faults, rig, fault):
+    getattr(faults, fault)(rig.primary)
+    assert await ends_within(rig.timeout + 0.4, rig.request())
+    assert now() >= rig.timeout
+    assert rig.changes == [DOWN]
+
+
+async def test_an_answer_just_inside_the_timeout_is_waited_for(faults, rig):
+    faults.delay(rig.primary, rig.timeout - 0.1)
+    assert await rig.request()
+    assert (rig.changes, faults.visits(rig.backup)) == ([], 0)
+
+
+@regression
+@pytest.mark.parametrize("fault", ["hang", "swallow_cancellation"])
+async def test_a_probe_that_never_answers_is_followed_by_another(faults, rig, fault):
+    fail_then(faults, rig.primary, fault)
+    assert await rig.request()
+    await reached(faults, rig.primary, times=2)
+    await settle(rig.timeout + 1)
+    assert await rig.request()
+    await settle()
+    assert rig.changes == [DOWN, UP]
+
+
+@regression
+async def test_a_real_success_marks_a_provider_available(faults, rig):
+    faults.fail(rig.primary)
+    faults.fail(rig.backup)
+    with pytest.raises(APIError):
+        await rig.request()
+    await settle()
+    faults.recover(rig.backup)
+    assert await rig.request()
+    assert rig.changes == [DOWN, ("backup", False), ("backup", True)]
+
+
+@regression
+async def test_a_backup_that_is_down_is_probed_while_the_primary_serves(faults, rig):
+    faults.fail(rig.primary)
+    faults.fail(rig.backup)
+    with pytest.raises(APIError):
+        await rig.request()
+    await settle()
+    faults.recover()
+    assert await rig.request()
+    await settle()
+    assert sorted(rig.changes[2:]) == [("backup", True), UP]
+
+
+@pytest.mark.skipif(before("1.6.9"), reason="stock has one slot, so never two probes")
+@regression
+async def test_two_probes_announce_one_recovery(faults):
+    rig = Rig(faults, "tts", "stream")
+    faults.fail("primary.open", times=1)
+    for path in ("synthesize", "stream"):
+        faults.delay(f"primary.{path}", 3)
+        await speak(rig.adapter, path, "hello")
+    await settle(5)
+    assert rig.changes == [DOWN, UP]
+
+
+@regression
+async def test_a_probe_older_than_the_latest_failure_proves_nothing(faults):
+    rig = Rig(faults, "llm", "request")
+
+    async def fail_after(seconds):
+        await settle(seconds)
+        raise RuntimeError("down")
+
+    behaviours = iter([fail_after(1), fail_after(3), settle(4)])  # two requests, then the probe
+    faults.call(rig.primary, lambda: next(behaviours))
+    assert await asyncio.gather(rig.request(), rig.request()) == [True, True]
+    await settle(10)
+    assert (faults.visits(rig.primary), rig.changes) == (3, [DOWN])
+
+
+@regression
+async def test_a_probe_that_gets_no_audio_proves_nothing(faults):
+    rig = Rig(faults, "tts", "synthesize")
+    faults.fail(rig.primary, times=2)
+    await rig.request()
+    await settle()
+    await speak(rig.adapter, "synthesize", " ")
+    await reached(faults, rig.primary, times=3)
+    await settle()
+    assert rig.changes == [DOWN]
+
+
+@pytest.mark.parametrize(
+    "rig",
+    [
+        pytest.param(r, marks=regression(until="1.6.9" if r[0] == "tts" else None), id="-".join(r))
+        for r in REQUESTS
+    ],
+    indirect=True,
+)
+async def test_no_probe_starts_after_aclose(faults, rig):
+    async def close_and_fail():
+        await rig.adapter.aclose()
+        raise RuntimeError("down")
+
+    faults.call(rig.primary, close_and_fail)
+    assert await rig.request()
+    await settle()
+    assert faults.visits(rig.primary) == 1
+
+
+@pytest.mark.parametrize("fault", ["hang", pytest.param("swallow_cancellation", marks=regression)])
+async def test_aclose_ends_or_reports_every_probe_within_the_budget(faults, rig, fault, caplog):
+    fail_then(faults, rig.primary, fault)
+    await rig.request()
+    await reached(faults, rig.primary, times=2)
+    await ends_within(5.1, rig.adapter.aclose())
+    await settle(0.01)
+    if fault == "hang":
+        assert (other_tasks(), faults.still_open) == (set(), [])
+    else:
+        assert "primary request did not end when cancelled, at " in caplog.text
+
+
+@regression
+@pytest.mark.parametrize("kind", ["tts", "llm"])
+@pytest.mark.parametrize("fault", ["hang", "swallow_cancellation"])
+async def test_a_sessions_probes_end_with_it_and_the_adapter_serves_on(faults, kind, fault):
+    rig = Rig(faults, kind, "stream" if kind == "tts" else "request")
+    session = fakes.offline_session(faults, **{kind: rig.adapter}, stt=None)
+    await session.start(Agent(instructions=""))
+    fail_then(faults, rig.primary, fault)
+    await session.generate_reply(user_input="hello")
+    await reached(faults, rig.primary, times=2)
+
+    await ends_within(0.1 if fault == "hang" else 5.5, session.aclose())
+    assert len(other_tasks()) == (fault != "hang")
+    assert close_report(session).degraded == (fault != "hang")
+    assert await rig.request()
+    await settle()
+    assert rig.changes == [DOWN, UP]
+
+
+@regression
+@pytest.mark.parametrize("kind", ["tts", "llm"])
+async def test_a_probes_metrics_belong_to_no_turn(faults, kind):
+    rig = Rig(faults, kind, "stream" if kind == "tts" else "request")
+    async with fakes.offline_session(faults, **{kind: rig.adapter}) as session:
+        metrics = events(rig.adapter, "metrics_collected")
+        await session.start(Agent(instructions=""))
+        fail_then(faults, rig.primary, "hang")
+        speech = await session.generate_reply(user_input="hello")
+        await reached(faults, rig.primary, times=2)
+        faults.recover()
+        await settle()
+    assert {m.label: m.speech_id for m in metrics} == {"backup": speech.id, "primary": None}
+
+
+@regression
+@pytest.mark.parametrize("rig", [r for r in REQUESTS if r[0] != "stt"], indirect=True, ids="-".join)
+async def test_a_failed_provider_that_closes_slowly_costs_no_time(faults, rig):
+    fail_then(faults, rig.primary, "hang")
+    faults.delay("primary.close", 3)
+    assert await ends_within(0.1, rig.request())
+    await rig.adapter.aclose()
+    assert faults.still_open == []
+
+
+@regression
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_silent_tts_gets_upstreams_three_attempts(faults, streaming):
+    primary = fakes.TTS(faults, name="primary", streaming=streaming)
+    adapter = tts.FallbackAdapter([primary, fakes.TTS(faults, name="backup")])
+    errors = events(primary, "error")
+    faults.go_silent("primary.stream")
+    faults.go_silent("primary.synthesize")
+    assert await ends_within(33, speak(adapter, "stream", "Hello there."))
+    assert [(type(e.error).__name__, e.recoverable) for e in errors] == [
+        ("APITimeoutError", recoverable) for recoverable in (True, True, False)
+    ]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_slow_llm_feeding_the_tts_is_not_silence(faults, streaming):
+    primary = fakes.TTS(faults, name="primary", streaming=streaming)
+    adapter = tts.FallbackAdapter([primary, fakes.TTS(faults, name="backup")])
+    errors = events(primary, "error")
+    async with adapter.stream() as stream:
+        for word in ("This is the first sentence of it. ", "And", " this is the second."):
+            await settle(25)
+            stream.push_text(word)
+        stream.end_input()
+        seconds = sum([audio.frame.duration async for audio in stream])
+    assert (errors, seconds) == ([], pytest.approx(1.2, abs=0.05))
+
+
+@pytest.mark.parametrize("rig", [r for r in REQUESTS if r[0] != "stt"], indirect=True, ids="-".join)
+async def test_a_long_steady_answer_is_not_silence(faults, rig):
+    faults.delay("primary.chunk" if rig.kind == "llm" else "primary.frame", rig.timeout - 1)
+    assert await rig.request()
+    assert (rig.changes, now() > rig.timeout) == ([], True)
+
+
+async def test_a_slow_consumer_is_not_silence(faults):
+    rig = Rig(faults, "llm", "request")
+    async with rig.adapter.chat(chat_ctx=llm.ChatContext.empty()) as stream:
+        words = [await asyncio.sleep(60, chunk.delta.content) async for chunk in stream]
+    assert ("".join(words), rig.changes) == ("All right then.", [])
+
+
+@pytest.mark.parametrize(("seconds", "changes"), [(20, []), (1000, [DOWN])])
+async def test_an_llm_that_is_receiving_without_yielding_gets_longer(faults, seconds, changes):
+    async def receive_tool_arguments():
+        for _ in range(seconds * 10):
+            await asyncio.sleep(0.1)
+
+    rig = Rig(faults, "llm", "request")
+    faults.call(rig.primary, receive_tool_arguments)
+    assert await ends_within(30.5, rig.request())
+    assert rig.changes == changes
+
+
+async def test_a_provider_outside_an_adapter_is_not_timed(faults):
+    faults.delay("tts.synthesize", 100)
+    assert await speak(fakes.TTS(faults), "synthesize", "hello") > 0
+
+
+@pytest.mark.parametrize("seed", range(15))
+async def test_random_outages_recoveries_requests_and_closes(faults, rig, seed, caplog):
+    rng, broken, closed = random.Random(seed), set(), False
+    for _ in range(40):
+        move, name = rng.random(), rng.choice(["primary", "backup"])
+        point = f"{name}.{rig.path}"
+        if move < 0.2:
+            rng.choice([faults.fail, faults.go_silent])(point)
+            broken.add(name)
+        elif move < 0.4:
+            faults.recover(point)
+            broken.discard(name)
+        elif move < 0.42:
+            await rig.adapter.aclose()
+            closed = True
+        else:
+            up = {"primary": True, "backup": True} | dict(rig.changes)
+            tried = {name for name in up if up[name]} or set(up)
+            [answer] = await ends_within(
+                2 * rig.timeout + 1, asyncio.gather(rig.request(), return_exceptions=True)
+            )
+            assert answer is True or (isinstance(answer, APIError) and tried <= broken)
+        await settle(rng.choice([0.01, 1, 12]))
+
+    faults.recover()
+    for _ in range(2):
+        await settle(12)
+        assert await rig.request()
+    await settle()
+    for name in ("primary", "backup"):
+        states = [available for label, available in rig.changes if label == name]
+        assert states == [n % 2 == 1 for n in range(len(states))]
+        assert closed or states[-1:] != [False]
+    await rig.adapter.aclose()
+    assert (other_tasks(), faults.still_open, our_logs(caplog, 30)) == (set(), [], [])

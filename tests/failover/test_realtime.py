@@ -1,0 +1,164 @@
+import asyncio
+import random
+
+import pytest
+from livekit.agents import Agent, llm
+from livekit.plugins import faults as fakes
+
+from support import before, ends_within, events, other_tasks, reached, settle
+
+regression = pytest.mark.regression
+pytestmark = pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6.5")
+
+
+def context(*texts):
+    chat_ctx = llm.ChatContext.empty()
+    for text in texts:
+        chat_ctx.add_message(role="user", content=text)
+    return chat_ctx
+
+
+def texts(session):
+    return [item.text_content for item in session.chat_ctx.items if item.type == "message"]
+
+
+def three_models(faults, **options):
+    models = [fakes.RealtimeModel(faults, name=name) for name in "abc"]
+    return llm.RealtimeModelFallbackAdapter(models, **options), *models
+
+
+@regression
+@pytest.mark.parametrize("start", ["hangs", "finishes"])
+async def test_the_backup_dies_during_the_swap(faults, start):
+    adapter, a, b, c = three_models(faults)
+    session = adapter.session()
+    errors = events(session, "error")
+    await session.update_chat_ctx(context("hello"))
+    faults.delay("b.update", 1000 if start == "hangs" else 1)
+    a.disconnect()
+    await reached(faults, "b.update")
+    b.disconnect()
+    await settle(3)
+    assert faults.still_open == ["c"]
+    assert texts(c.sessions[0]) == ["hello"]
+    assert [error.recoverable for error in errors] == [True, True]
+
+
+@regression
+@pytest.mark.parametrize("fault", ["hang", "swallow_cancellation"])
+async def test_the_dead_sessions_close_hangs(faults, fault):
+    adapter, a, b, _ = three_models(faults)
+    session = adapter.session()
+    getattr(faults, fault)("a.close")
+    a.disconnect()
+    await settle(1.1)
+    assert len(b.sessions) == 1
+    await ends_within(5.1, session.aclose())
+
+
+@regression
+async def test_models_that_hang_are_each_tried_once_and_then_the_error_is_fatal(faults):
+    adapter, a, _, _ = three_models(faults, cooldown=0.001)
+    session = adapter.session()
+    errors = events(session, "error")
+    for name in "abc":
+        faults.hang(f"{name}.update")
+    a.disconnect()
+    await settle(60)
+    assert [error.recoverable for error in errors] == [True, False]
+    assert (faults.opened["b"], faults.opened["c"], faults.still_open) == (1, 1, [])
+
+
+@regression
+@pytest.mark.parametrize("moment", ["a.close", "b.update"])
+async def test_updates_during_a_swap_are_kept(faults, moment):
+    adapter, a, b, _ = three_models(faults)
+    session = adapter.session()
+    await session.update_chat_ctx(context("old"))
+    faults.delay(moment, 0.5, times=1)
+    faults.hang("a.update")
+    a.disconnect()
+    await reached(faults, moment)
+    await ends_within(1, session.update_chat_ctx(context("old", "new")))
+    await ends_within(1, session.update_instructions("Be brief."))
+    await settle(2)
+    assert (texts(b.sessions[0]), b.sessions[0].instructions) == (["old", "new"], "Be brief.")
+
+
+@regression
+@pytest.mark.parametrize("restart", ["during the close", "after the close"])
+async def test_a_restart_around_a_close_leaves_nothing_open(faults, restart):
+    adapter, *_ = three_models(faults)
+    session = adapter.session()
+    faults.delay("a.close", 0.5, times=1)
+    if restart == "after the close":
+        await session.aclose()
+    restarting = asyncio.create_task(adapter.restart_session())
+    await reached(faults, "a.close")
+    if restart == "during the close":
+        await session.aclose()
+    await ends_within(2, restarting)
+    assert (faults.still_open, other_tasks()) == ([], set())
+
+
+@regression
+async def test_a_primary_that_cannot_open_is_skipped(faults):
+    adapter, *_ = three_models(faults)
+    changes = events(adapter, "realtime_availability_changed")
+    faults.fail("a.open")
+    async with fakes.offline_session(faults, llm=adapter, stt=None) as session:
+        [outcome] = await asyncio.gather(
+            session.start(Agent(instructions="")), return_exceptions=True
+        )
+        assert outcome is None
+        assert "b" in faults.still_open
+    assert [(c.realtime_model.label, c.available) for c in changes] == [("a", False)]
+
+
+async def test_a_healthy_restart_closes_before_it_opens(faults):
+    adapter, a, _, _ = three_models(faults)
+    session = adapter.session()
+    reconnects = events(session, "session_reconnected")
+    faults.delay("a.close", 0.5)
+    await adapter.restart_session()
+    assert (len(a.sessions), faults.closed["a"], len(reconnects)) == (1, 1, 1)
+
+
+async def test_a_call_carries_on_after_a_swap(faults):
+    adapter, a, b, _ = three_models(faults)
+    async with fakes.offline_session(faults, llm=adapter, stt=None) as session:
+        await session.start(Agent(instructions=""))
+        await session.generate_reply(user_input="one")
+        a.disconnect()
+        await settle()
+        await session.generate_reply(user_input="two")
+        assert [text for text in texts(b.sessions[0]) if len(text) == 3] == ["one", "two"]
+    assert (faults.still_open, other_tasks()) == ([], set())
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_random_outages_restarts_and_updates(faults, seed):
+    rng = random.Random(seed)
+    adapter, *models = three_models(faults, cooldown=0)
+    session, said, tasks = adapter.session(), [], []
+    errors = events(session, "error")
+    for n in range(12):
+        model, move = rng.choice(models), rng.random()
+        if move < 0.3:
+            model.disconnect()
+        elif move < 0.5:
+            point = f"{model.label}.{rng.choice(['update', 'close'])}"
+            faults.delay(point, rng.choice([0.3, 3]), times=1)
+        elif move < 0.7:
+            tasks.append(asyncio.create_task(adapter.restart_session(switch_model=move < 0.6)))
+        else:
+            said.append(str(n))
+            await session.update_chat_ctx(context(*said))
+        await settle(rng.choice([0, 0.1, 2]))
+    if seed % 2:
+        await settle(60)
+        if all(error.recoverable for error in errors):
+            assert len(faults.still_open) == 1
+            assert texts(session) == said
+    await ends_within(10, session.aclose(), *tasks)
+    assert (faults.still_open, other_tasks()) == ([], set())

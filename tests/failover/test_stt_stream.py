@@ -1,0 +1,223 @@
+"""A caller's audio across the failovers of one stream."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+from livekit.agents import APIConnectionError, APIError, stt
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import tone
+
+from support import ends_within, events, now, other_tasks, our_logs, reached, settle
+
+regression = pytest.mark.regression
+DOWN, UP = ("primary", False), ("primary", True)
+
+
+class Line:
+    """Sends numbered utterances into an adapter's stream, and collects the transcripts."""
+
+    def __init__(self, faults, adapter=None, **options):
+        self.providers = [fakes.STT(faults, name=name) for name in ("primary", "backup")]
+        options.setdefault("max_retry_per_stt", 0)
+        self.adapter = adapter or stt.FallbackAdapter(self.providers, **options)
+        self._changes = events(self.adapter, "stt_availability_changed")
+        self.stream, self.sent, self.transcripts = self.adapter.stream(), [], []
+        self.reading = asyncio.create_task(self.read())
+
+    @property
+    def changes(self):
+        return [(change.stt.label, change.available) for change in self._changes]
+
+    async def read(self):
+        with contextlib.suppress(APIError):
+            async for event in self.stream:
+                if event.type == stt.SpeechEventType.FINAL_TRANSCRIPT:
+                    self.transcripts.append(event.alternatives[0].text)
+
+    async def talk(self, utterances, pause=0.1):
+        for _ in range(utterances):
+            self.sent.append(str(len(self.sent)))
+            with contextlib.suppress(RuntimeError):  # every provider has failed
+                self.stream.push_frame(fakes.speech(self.sent[-1]))
+            await settle(pause)
+
+    async def keep_quiet(self, seconds):
+        for _ in range(seconds):
+            self.stream.push_frame(tone(level=0))
+            await settle(1)
+
+    async def hang_up(self):
+        await ends_within(5.5, self.stream.aclose())
+        self.reading.cancel()
+        await settle(0.01)
+
+
+def dies_after(seconds):
+    async def die():
+        await settle(seconds)
+        raise APIConnectionError
+
+    return die
+
+
+@regression
+async def test_the_primary_dies_while_connecting(faults, caplog):
+    faults.call("primary.connect", dies_after(2))
+    line = Line(faults)
+    await line.talk(10)
+    await settle(3)
+    assert line.transcripts == line.sent
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@regression
+async def test_the_primary_closes_slowly(faults, caplog):
+    line = Line(faults)
+    await line.talk(10)
+    faults.delay("primary.close", 3)
+    faults.fail("primary.frame", times=1)
+    line.stream.push_frame(tone(level=0))
+    await line.talk(50)
+    assert line.transcripts == line.sent
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@regression
+async def test_stream_raises_at_once(faults):
+    faults.fail("primary.open")
+    line = Line(faults)
+    await line.talk(3)
+    assert line.transcripts == line.sent
+    line.reading.cancel()
+
+
+@regression
+async def test_a_provider_that_does_not_read_fails_over_within_the_timeout(faults):
+    faults.swallow_cancellation("primary.connect")
+    line = Line(faults)
+    await line.talk(104)
+    assert line.transcripts == line.sent
+
+
+async def test_a_quiet_caller_is_not_silence(faults):
+    line = Line(faults)
+    await line.keep_quiet(100)
+    await settle(100)  # muted: no frames at all
+    await line.talk(1)
+    assert (line.transcripts, line.changes, faults.opened["backup"]) == (["0"], [], 0)
+
+
+@regression
+async def test_an_utterance_that_was_read_but_not_transcribed_is_replayed(faults):
+    batch = fakes.STT(faults, name="primary", streaming=False)
+    providers = [batch, fakes.STT(faults, name="backup")]
+    line = Line(faults, stt.FallbackAdapter(providers, vad=fakes.VAD(faults), max_retry_per_stt=0))
+    for fault in (faults.recover, faults.go_silent):
+        fault("primary.recognize")
+        await line.talk(1)
+        await line.keep_quiet(12)
+    assert line.transcripts == line.sent
+
+
+@regression
+async def test_the_end_of_input_reaches_the_backup(faults):
+    faults.call("primary.connect", dies_after(2))
+    line = Line(faults)
+    await line.talk(3)
+    line.stream.end_input()
+    await ends_within(5, line.reading)
+    assert line.transcripts == line.sent
+    assert (other_tasks(), faults.still_open) == (set(), [])
+
+
+async def test_the_buffer_is_bounded_and_logs_its_overflow_once(faults, caplog):
+    faults.call("primary.connect", dies_after(5), times=1)
+    line = Line(faults)
+    await line.talk(700, pause=0.001)
+    await settle(6)
+    assert line.transcripts == line.sent[-600:]
+    assert len([r for r in our_logs(caplog) if "more than 60 s" in r.getMessage()]) == 1
+
+
+@regression
+async def test_a_probe_ends_with_its_stream(faults):
+    faults.fail("primary.connect", times=1)
+    line = Line(faults)
+    await reached(faults, "primary.connect", times=2)
+    await line.hang_up()
+    assert (faults.still_open, other_tasks()) == ([], set())
+
+    second = Line(faults, line.adapter)
+    await second.talk(3)
+    assert second.changes == [UP]
+
+
+@regression
+@pytest.mark.parametrize("caller", ["talks", "is quiet"])
+async def test_a_primary_that_recovers_later_is_used_when_the_backup_dies(faults, caller):
+    faults.fail("primary.connect")
+    line = Line(faults)
+    await line.keep_quiet(100)
+    faults.recover()
+    await (line.talk(45, pause=1) if caller == "talks" else line.keep_quiet(45))
+    faults.fail("backup.frame")
+    await line.keep_quiet(1)
+    await line.talk(3)
+    assert line.transcripts == line.sent
+    assert sorted(line.changes) == [("backup", False), DOWN, UP]
+
+
+async def test_redialling_backs_off_to_a_cap(faults):
+    dialled = []
+
+    async def refuse():
+        dialled.append(round(now()))
+        raise APIConnectionError
+
+    faults.call("primary.connect", refuse)
+    Line(faults)
+    await settle(125)
+    assert dialled == [0, 0, 1, 3, 7, 15, 31, 61, 91, 121]
+
+
+@regression
+async def test_a_probe_that_reads_but_never_transcribes_is_replaced(faults):
+    faults.fail("primary.connect", times=1)
+    faults.go_silent("primary.transcript")
+    line = Line(faults)
+    await line.talk(15, pause=1)
+    assert (faults.opened["primary"], faults.still_open) == (3, ["backup", "primary"])
+
+
+async def test_when_every_provider_fails_each_is_tried_once_and_the_stream_raises(faults):
+    providers = [fakes.STT(faults, name=name) for name in ("primary", "backup")]
+    for provider in providers:
+        faults.call(f"{provider.label}.connect", dies_after(1))
+    async with stt.FallbackAdapter(providers, max_retry_per_stt=0).stream() as stream:
+        with pytest.raises(APIConnectionError, match="all STTs failed"):
+            await anext(stream)
+    assert (now(), faults.still_open) == (pytest.approx(2, abs=0.2), [])
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_random_outages_lose_repeat_and_reorder_nothing(faults, seed):
+    rng = random.Random(seed)
+    line = Line(faults, max_retry_per_stt=rng.choice([0, 1]))
+    for _ in range(rng.randint(1, 5)):
+        name = rng.choice(["primary", "backup"])
+        rng.choice([faults.fail, faults.hang])(f"{name}.connect")
+        faults.delay(f"{name}.close", rng.uniform(0, 3))
+        faults.fail(f"{name}.frame")
+        await line.keep_quiet(1)  # the frame that it dies on is one that it has read
+        faults.recover(f"{name}.frame")
+        await line.talk(rng.randint(1, 60), pause=rng.choice([0.1, 0.7]))
+        faults.recover()
+        await line.talk(60, pause=1)
+    await line.hang_up()
+    assert line.transcripts == line.sent
+    for name in ("primary", "backup"):
+        states = [available for label, available in line.changes if label == name]
+        assert states == [False, True] * (len(states) // 2)
+    assert (faults.still_open, other_tasks()) == ([], set())
