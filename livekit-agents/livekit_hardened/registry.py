@@ -39,10 +39,10 @@ _FIXES = (
     _Fix("tagger", "tagger", "one outcome, and a reason only with its outcome"),
     _Fix("event_emitter", "event_emitter", "every handler runs, in order", package="livekit.rtc"),
     _Fix("speech_id", "speech_id", "every metrics handler sees speech_id"),
-    # Before tts_recovery, which wraps the methods that this one replaces.
+    # In this order: each of the three TTS fixes wraps what the one before it has made.
+    _Fix("tts_audio", "fallback.tts_audio", "TTS failover keeps flushes, takes and channels"),
     _Fix("tts_failover", "fallback.tts_failover", "TTS silence fails over; true availability"),
     _Fix("tts_recovery", "fallback.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
-    _Fix("tts_audio", "fallback.tts_audio", "TTS failover keeps flushes, takes and channels"),
     _Fix("stt_failover", "fallback.stt_failover", "STT failover loses no audio; probes redial"),
     _Fix("llm_failover", "fallback.llm_failover", "LLM silence fails over; true availability"),
     _Fix(

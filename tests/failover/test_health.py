@@ -110,6 +110,29 @@ async def test_a_probe_older_than_the_latest_failure_proves_nothing(faults):
 
 
 @regression
+async def test_a_failure_older_than_the_latest_recovery_proves_nothing(faults, rig):
+    async def fail_after(seconds):
+        await settle(seconds)
+        raise RuntimeError("down")
+
+    behaviours = [fail_after(4), fail_after(1)]
+    faults.call(rig.primary, lambda: behaviours.pop(0), times=2)
+    assert await asyncio.gather(rig.request(), rig.request()) == [True, True]
+    await settle()
+    assert (faults.visits(rig.primary), rig.changes) == (3, [DOWN, UP])
+
+
+async def test_a_tts_that_paces_itself_is_not_silent(faults):
+    async def pause_until_the_audio_runs_low():
+        await settle(25)
+
+    rig = Rig(faults, "tts", "stream")
+    faults.call("primary.disconnect", pause_until_the_audio_runs_low)
+    assert await speak(rig.adapter, "stream", "word " * 300) == pytest.approx(30, abs=0.1)
+    assert rig.changes == []
+
+
+@regression
 async def test_a_probe_that_gets_no_audio_proves_nothing(faults):
     rig = Rig(faults, "tts", "synthesize")
     faults.fail(rig.primary, times=2)

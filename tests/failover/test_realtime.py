@@ -115,6 +115,18 @@ async def test_a_primary_that_cannot_open_is_skipped(faults):
     assert [(c.realtime_model.label, c.available) for c in changes] == [("a", False)]
 
 
+async def test_an_update_that_the_backup_refuses_does_not_discard_it(faults):
+    adapter, a, _, _ = three_models(faults)
+    session = adapter.session()
+    faults.delay("b.update", 0.5)
+    a.disconnect()
+    await reached(faults, "b.update")
+    faults.fail("b.update", llm.RealtimeError("timed out"))
+    await session.update_chat_ctx(context("new"))
+    await settle(2)
+    assert faults.still_open == ["b"]
+
+
 async def test_a_healthy_restart_closes_before_it_opens(faults):
     adapter, a, _, _ = three_models(faults)
     session = adapter.session()

@@ -122,6 +122,40 @@ async def test_an_utterance_that_was_read_but_not_transcribed_is_replayed(faults
 
 
 @regression
+async def test_words_spoken_while_earlier_ones_are_recognized_are_replayed(faults):
+    providers = [fakes.STT(faults, name="primary", streaming=False), fakes.STT(faults)]
+    line = Line(faults, stt.FallbackAdapter(providers, vad=fakes.VAD(faults), max_retry_per_stt=0))
+    outcomes = [settle(2.5), dies_after(1)()]
+    faults.call("primary.recognize", lambda: outcomes.pop(0), times=2)
+    for _ in range(2):
+        await line.talk(1)
+        await line.keep_quiet(1)
+    await line.keep_quiet(3)
+    assert line.transcripts == line.sent
+
+
+async def test_a_last_resort_that_fails_at_once_is_tried_once(faults):
+    faults.fail("primary.connect", times=1)
+    line = Line(faults)
+    await line.keep_quiet(15)
+    faults.fail("primary.open", times=50)
+    faults.fail("backup.frame")
+    await line.keep_quiet(1)
+    assert line.reading.done()
+    assert faults.visits("primary.open") == 3
+
+
+@regression
+async def test_a_provider_that_serves_one_call_is_available_again_after_failing_another(faults):
+    first = Line(faults)
+    await first.talk(1)
+    faults.fail("primary.connect")
+    Line(faults, first.adapter)
+    await first.talk(3)
+    assert first.changes == [DOWN, UP]
+
+
+@regression
 async def test_the_end_of_input_reaches_the_backup(faults):
     faults.call("primary.connect", dies_after(2))
     line = Line(faults)

@@ -19,6 +19,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import livekit_hardened
+from livekit_hardened.cleanup import budgets
 
 
 def note(context, what, detail=None):
@@ -96,10 +97,17 @@ async def entrypoint(context):
             await sessions[0].aclose()
         note(context, "closed again")
 
+    async def own_task():
+        try:
+            await faults.at("own task")
+        finally:
+            await faults.at("own task finally")
+            note(context, "cleaned up")
+
     if plan.get("close again"):
         context.add_shutdown_callback(close_again)
     script(faults, plan)
-    context.proc.userdata["task"] = asyncio.create_task(faults.at("own task"))
+    context.proc.userdata["task"] = asyncio.create_task(own_task())
     note(context, "ready")
     if plan.get("ends itself"):
         context.shutdown()
@@ -119,6 +127,7 @@ def room_is_connected(self):
 
 
 RecorderIO.aclose = close_recorder
+budgets.UNASKED_PATIENCE = 18  # five minutes otherwise
 rtc.Room.isconnected = room_is_connected
 
 options = json.loads(os.environ["WORKER_OPTIONS"])

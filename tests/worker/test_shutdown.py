@@ -1,10 +1,12 @@
 """Jobs ending in a real worker process. The scenarios of one executor share a worker."""
 
 import asyncio
+import inspect
 import os
 
 import psutil
 import pytest
+from livekit.agents.ipc import proc_client
 from livekit.plugins.faults import run
 
 from worker.cloud import Cloud, until
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.real_time
 
 STOCK = os.environ.get("LIVEKIT_HARDENED_DISABLE") == "all"
 SHORT_BUDGETS = {"LIVEKIT_HARDENED_DRAIN_TIMEOUT": "2", "LIVEKIT_HARDENED_CLOSE_TIMEOUT": "2"}
-OPTIONS = {"shutdown_process_timeout": 8, "session_end_timeout": 14}
+OPTIONS = {"shutdown_process_timeout": 8, "session_end_timeout": 12}
 PATIENCE = 40  # for the slowest scenario on a busy machine; below upstream's 60 s guard
 
 
@@ -25,7 +27,8 @@ def faults(**points):
 SCENARIOS = {
     "healthy": {},
     "slow": faults(on_exit=0.5, on_session_end=10, billing=4),
-    "slow_callback_unasked": faults(billing=10) | {"ends itself": True},
+    "slow_callback_unasked": faults(billing=14) | {"ends itself": True},
+    "slow_clean_up": faults(own__task="hang", own__task__finally=7) | {"ends itself": True},
     "on_exit_hangs": faults(on_exit="hang"),
     "on_exit_hangs_twice": faults(on_exit="hang", on_exit__finally="hang"),
     "on_exit_will_not_die": faults(on_exit="swallow_cancellation"),
@@ -36,7 +39,7 @@ SCENARIOS = {
     "recorder_hangs": faults(recorder="swallow_cancellation"),
     "room_raises": faults(room="fail"),
     "entry_will_not_die": faults(entrypoint="swallow_cancellation"),
-    "own_task_will_not_die": faults(own__task="swallow_cancellation"),
+    "own_task_will_not_die": faults(own__task="swallow_cancellation") | {"ends itself": True},
     "callback_raises": faults(billing="fail", webhook=1),
     "callback_cancelled": faults(billing="cancelled", webhook=1),
     "callback_hangs": faults(billing="hang"),
@@ -103,6 +106,13 @@ def test_a_healthy_job_is_left_alone(ended, name):
     assert_delivered(job)
     assert job.status == "JS_SUCCESS"
     assert "livekit.agents.hardened" not in job.log
+
+
+def test_a_tasks_slow_clean_up_finishes(ended):
+    job = ended.jobs["slow_clean_up"]
+    assert_delivered(job)
+    cancels_last_tasks = "all_tasks" in inspect.getsource(proc_client._ProcClient.run)
+    assert len(job.noted("cleaned up")) == cancels_last_tasks
 
 
 @regression(until="1.8.0")

@@ -41,8 +41,12 @@ CALLBACK_UNWIND = 0.2
 HURRIED_ENTRYPOINT_SHARE = 0.15
 HURRIED_SESSION_SHARE = 0.8
 
-# Once a job has delivered everything: how long its last tasks and a span export may take, and how
-# long threads may outlive a degraded shutdown.
+# Nothing kills a job that ended by itself, so upstream would wait for ever for its callbacks, tasks
+# and threads. This is its default for `session_end_timeout`, which is used if it is longer.
+UNASKED_PATIENCE = 300.0
+
+# Once a job has delivered everything: how long a span export may take, and a task may ignore its
+# cancellation. After a degraded shutdown, also the limit for clean-up in tasks and threads.
 EXIT_GRACE = 5.0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -26,10 +27,13 @@ class Health:
         self.closed = False
         self._adapter, self._kind, self._event = adapter, kind, event
         self._failures = [0] * len(self.providers)
+        self._recoveries = [0] * len(self.providers)
+        self._overlooked: set[int] = set()
         self._slots: set[str] = set()
 
     def available(self, provider: Any) -> bool:
-        return bool(self._status(provider).available)
+        index = self.providers.index(provider)
+        return bool(self._adapter._status[index].available) or index in self._overlooked
 
     def unavailable(self) -> list[Any]:
         return [provider for provider in self.providers if not self.available(provider)]
@@ -38,29 +42,52 @@ class Health:
         if self.available(provider) != available:
             self._status(provider).available = available
             if available:
+                self._recoveries[self.providers.index(provider)] += 1
                 logger.info("%s is available again", provider.label)
             self._adapter.emit(
                 f"{self._kind}_availability_changed", self._event(provider, available)
             )
 
     @contextlib.contextmanager
-    def evidence(self, provider: Any, *, probe: bool) -> Iterator[Callable[[], None]]:
-        """Around one request. Call the result when the provider has really served it.
+    def evidence(
+        self, provider: Any, *, probe: bool, lasting: bool = False
+    ) -> Iterator[Callable[[], None]]:
+        """Around one request. Call the result whenever the provider has really served it.
 
-        That marks it available, unless another request has failed since this one began.
+        A success older than the latest failure proves nothing, nor does a failure older than the
+        latest recovery. A `lasting` request is a stream, whose failure is always news.
         """
         index = self.providers.index(provider)
-        failures = self._failures[index]
+        failures, recoveries = self._failures[index], self._recoveries[index]
 
         def served() -> None:
+            nonlocal failures
             if self._failures[index] == failures and not (probe and self.closed):
                 self.announce(provider, True)
+            failures = self._failures[index]
 
         try:
             yield served
         except Exception:
-            self._failures[index] += not probe
+            if not probe and (lasting or self._recoveries[index] == recoveries):
+                self._failures[index] += 1
+            elif not probe and self._status(provider).available:
+                self._overlook_failure(index)
             raise
+
+    def _overlook_failure(self, index: int) -> None:
+        """Upstream is about to mark the provider down, unless it finds it down already."""
+        status, failures = self._adapter._status[index], self._failures[index]
+
+        def restore() -> None:
+            self._overlooked.discard(index)
+            status.available = True
+            if self._failures[index] != failures:
+                self.announce(self.providers[index], False)
+
+        status.available = False
+        self._overlooked.add(index)
+        asyncio.get_running_loop().call_soon(restore)
 
     async def attempt(
         self, provider: Any, outputs: AsyncGenerator[_T, None], timeout: float, *, probe: bool
@@ -73,10 +100,10 @@ class Health:
                     first = await anext(outputs, None)
                 if first is None:
                     return
-                attempt.outputs += 1
+                attempt.note(first)
                 yield first
                 async for output in outputs:
-                    attempt.outputs += 1
+                    attempt.note(output)
                     yield output
             finally:
                 await outputs.aclose()
@@ -86,7 +113,7 @@ class Health:
         """Start a probe, unless one holds this slot, or its adapter or session is closing."""
         status, claim = self._status(provider), current_claim()
         running = getattr(status, slot, None)
-        if self.closed or status.available or (running and not running.done()):
+        if self.closed or self.available(provider) or (running and not running.done()):
             return None
         if claim and claim.call.ledger.round:
             return None

@@ -82,7 +82,7 @@ async def _start_child(session: Any, child: Any, update: Original, **settings: A
         settings["chat_ctx"] = sent
     await _start_step(state, child, update(**settings))
     while state.chat_ctx is not sent:
-        await _start_step(state, child, child.update_chat_ctx(sent := state.chat_ctx))
+        await _start_step(state, child, update(chat_ctx=(sent := state.chat_ctx)))
 
 
 async def _start_step(state: _State, child: Any, step: Any) -> None:
@@ -149,13 +149,13 @@ async def _swap(original: Original, self: Any, *args: Any) -> None:
             await original(self, *args)
         finally:
             state.swaps.discard(task)
-            if self._swap_task is caller:  # done in all but name: a new error needs a new swap
-                self._swap_task = None
             state.failed.clear()
             state.chat_ctx = None
 
     # A task of its own, so that closing can end it without cancelling restart_session()'s caller.
-    caller, task = asyncio.current_task(), spawn(swap(), "swap of realtime models")
+    task = spawn(swap(), "swap of realtime models")
+    if self._swap_task is asyncio.current_task():
+        self._swap_task = task  # so that an error just after it ends starts a new swap
     state.swaps.add(task)
     await asyncio.wait([task])
     if not task.cancelled():

@@ -30,6 +30,14 @@ class Attempt:
     def __init__(self, timeout: float, chores: Chores, probe: bool) -> None:
         self.timeout, self.chores, self.probe = timeout, chores, probe
         self.outputs = 0
+        self.plays_until = 0.0
+        """The loop time at which the audio given so far would have been played."""
+
+    def note(self, output: object) -> None:
+        self.outputs += 1
+        if frame := getattr(output, "frame", None):
+            now = asyncio.get_running_loop().time()
+            self.plays_until = max(self.plays_until, now) + frame.duration
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:

@@ -34,7 +34,8 @@ def _length(item: Any) -> int:
 class Replay:
     def __init__(self) -> None:
         self._items: deque[Any] = deque()  # frames and flushes, oldest first
-        self._length = 0
+        self._length = self._pushed = 0
+        self._speech_ended: int | None = None
         self._stream: Any = None
         self._mid_utterance = self._ended = self._overflowed = False
 
@@ -53,14 +54,15 @@ class Replay:
         """The stream has failed. Keep what it did not read, and any unfinished utterance."""
         if self._stream is not None and not self._mid_utterance:
             self._keep_unread()
-        self._stream, self._mid_utterance = None, False
+        self._stream, self._mid_utterance, self._speech_ended = None, False, None
 
     def push(self, item: Any) -> None:
         stream = self._stream
         if stream is not None and not self._mid_utterance and stream._input_ch.empty():
             self._keep(limits.REPLAY_LOOK_BACK * 1e6)
         self._items.append(item)
-        self._length += _length(item)
+        self._length += (length := _length(item))
+        self._pushed += length
         if self._length > limits.REPLAY_LIMIT * 1e6:
             unread = stream is None or stream._input_ch.qsize() >= len(self._items) - 1
             if self._keep(limits.REPLAY_LIMIT * 1e6) and unread and not self._overflowed:
@@ -80,10 +82,15 @@ class Replay:
 
     def note(self, event: SpeechEvent) -> None:
         if event.type == SpeechEventType.FINAL_TRANSCRIPT:
-            self._mid_utterance = False
-            self._keep_unread()
+            if self._speech_ended is None:
+                self._keep_unread()
+            else:  # recognized as a batch, while the caller may have gone on
+                self._keep(self._pushed - self._speech_ended)
+            self._mid_utterance, self._speech_ended = False, None
         elif event.type in _UTTERANCE:
-            self._mid_utterance = True
+            self._mid_utterance, self._speech_ended = True, None
+        elif event.type == SpeechEventType.END_OF_SPEECH and self._mid_utterance:
+            self._speech_ended = self._pushed - sum(map(_length, self._stream._input_ch._queue))
 
     def _keep_unread(self) -> None:
         unread = self._stream._input_ch._queue

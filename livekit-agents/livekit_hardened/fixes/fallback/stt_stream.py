@@ -32,11 +32,12 @@ class Failover:
         self._replay: Replay = vars(outer).setdefault("_hardened_replay", Replay())
         self._loop = asyncio.get_running_loop()
         self._redialling: dict[int, Task] = {}
+        self._tasks: list[Task] = []
         self._listening: dict[int, tuple[Any, float]] = {}  # each probe's stream, and since when
         self._words_heard = asyncio.Event()
 
     async def run(self) -> None:
-        pump = spawn(self._pump(), "input of the STT fallback adapter")
+        self._tasks.append(spawn(self._pump(), "input of the STT fallback adapter"))
         failed: set[int] = set()
         try:
             while (provider := self._choose(failed)) is not None:
@@ -55,7 +56,7 @@ class Failover:
                     failed.add(id(provider))
                     self._health.announce(provider, False)
         finally:
-            for task in (tasks := [pump, *self._redialling.values()]):
+            for task in (tasks := [*self._tasks, *self._redialling.values()]):
                 task.cancel()
             await end_tasks(tasks)
         labels = [provider.label for provider in self._health.providers]
@@ -93,7 +94,7 @@ class Failover:
 
     async def _serve(self, provider: Any) -> None:
         outer = self._outer
-        with self._health.evidence(provider, probe=False) as served:
+        with self._health.evidence(provider, probe=False, lasting=True) as served:
             stream, attempt = self._open(provider, probe=False)
             stream._on_provider_progress = getattr(outer, "_mark_provider_progress", None)
             elapsed = outer.start_time_offset + time.time() - outer._start_time
@@ -114,7 +115,9 @@ class Failover:
                     self._replay.detach()
 
     def _probe_all_but(self, serving: Any) -> None:
-        if task := self._redialling.get(id(serving)):
+        self._listening.pop(id(serving), None)  # that probe has had its say
+        if task := self._redialling.pop(id(serving), None):
+            self._tasks = [task, *(other for other in self._tasks if not other.done())]
             task.cancel()
         for provider in self._health.unavailable():
             task = self._redialling.get(id(provider))

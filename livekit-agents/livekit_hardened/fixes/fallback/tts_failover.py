@@ -6,6 +6,7 @@ Guarantee: see docs/failover.md. Affects: every supported release.
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 from collections.abc import Callable
 from functools import partial
@@ -57,8 +58,15 @@ def _probe_streamed(self: Any, provider: Any) -> None:
 
 
 def _audio_is_owed(stream: Any, attempt: Attempt) -> Callable[[], bool]:
-    """Until its text is flushed, a provider may be waiting for the rest of a sentence."""
-    return lambda: bool(stream._input_ended or (stream._mtc_pending_texts and not attempt.outputs))
+    """Until its text is flushed, a provider may be waiting for the rest of a sentence. While its
+    audio is ahead of the caller, it may be pacing itself.
+    """
+
+    def owed() -> bool:
+        flushed = stream._input_ended or (stream._mtc_pending_texts and not attempt.outputs)
+        return bool(flushed) and asyncio.get_running_loop().time() >= attempt.plays_until
+
+    return owed
 
 
 def plan(patch: Patch) -> None:

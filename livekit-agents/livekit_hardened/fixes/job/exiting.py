@@ -6,6 +6,7 @@ import asyncio
 import functools
 import os
 import threading
+from collections.abc import Coroutine
 from typing import Any
 
 from livekit.agents import JobExecutorType
@@ -13,6 +14,7 @@ from livekit.agents.ipc import job_proc_executor, job_proc_lazy_main, proc_clien
 
 from ... import telemetry
 from ...cleanup import budgets, reaping, stacks
+from ...cleanup.report import Location
 from ...patching import Patch
 from ...settings import logger
 from . import supervisor
@@ -37,31 +39,45 @@ async def finish(job_proc: Any, shutdown: Shutdown) -> None:
             supervisor.crashed_in_thread.add(job_proc._job_ctx.job.id)
         return
     # A blocked thread would keep the process alive. After a healthy shutdown it may be at work.
-    patience = budgets.EXIT_GRACE if shutdown.degraded else job_proc._session_end_timeout
-    seconds = time_left(min(patience, threading.TIMEOUT_MAX / 2)) + budgets.SLACK
+    patience = budgets.EXIT_GRACE
+    if not shutdown.degraded:
+        patience = min(
+            shutdown.last_call() + budgets.MAX_EXIT - loop.time(), threading.TIMEOUT_MAX / 2
+        )
+    seconds = time_left(patience) + budgets.SLACK
     watchdog = threading.Timer(seconds, os._exit, [int(shutdown.crashed)])
     watchdog.daemon = True
     watchdog.start()
 
 
-async def _wait_for_last_tasks(*tasks: asyncio.Task[Any], **_options: Any) -> None:
+def _place(task: asyncio.Task[Any]) -> Location | None:
+    return stacks.locate(stacks.of_task(task))
+
+
+def _gather_last_tasks(*tasks: asyncio.Task[Any], **_: Any) -> Coroutine[Any, Any, None]:
     """In place of the `gather` with which upstream, having cancelled them, waits without limit."""
+    return _wait_for_last_tasks({task: _place(task) for task in tasks if not reaping.is_held(task)})
+
+
+async def _wait_for_last_tasks(cancelled_at: dict[asyncio.Task[Any], Location | None]) -> None:
     loop, shutdown = asyncio.get_running_loop(), getattr(_job, "shutdown", None)
-    seconds = budgets.EXIT_GRACE
+    grace_ends = ends = loop.time() + budgets.EXIT_GRACE
     if shutdown is not None:
-        seconds = min(seconds, shutdown.last_call() + budgets.CALLBACK_UNWIND - loop.time())
-    if hopeful := [task for task in tasks if not reaping.is_held(task)]:
-        _, stuck = await asyncio.wait(hopeful, timeout=max(seconds, budgets.REPEAT))
-        for task in stuck:
-            place = stacks.locate(stacks.of_task(task))
-            logger.error(
-                "job shutdown: task %s did not end when cancelled, at %s", task.get_name(), place
-            )
-            reaping.hold(task, task.get_name())
+        last_call = max(shutdown.last_call(), loop.time()) + budgets.CALLBACK_UNWIND
+        ends = min(grace_ends, last_call) if shutdown.degraded else last_call
+    while (alive := [task for task in cancelled_at if not task.done()]) and loop.time() < ends:
+        # One that has moved on is cleaning up. One that is back where it was has ignored us.
+        if loop.time() >= grace_ends and all(_place(t) == cancelled_at[t] for t in alive):
+            break
+        await asyncio.wait(alive, timeout=budgets.REPEAT)
+    for task in alive:
+        name = f"task {task.get_name()}"
+        logger.error("job shutdown: %s did not end when cancelled, at %s", name, _place(task))
+        reaping.hold(task, name)
 
 
 class _Asyncio:
-    gather = staticmethod(_wait_for_last_tasks)
+    gather = staticmethod(_gather_last_tasks)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(asyncio, name)

@@ -33,7 +33,7 @@ class Shutdown:
         self._ledger = Ledger()
         self._ledger.round = 1
         self._troubled = False
-        self._session_end_timeout = session_end_timeout
+        self._patience = max(session_end_timeout, budgets.UNASKED_PATIENCE)
         self._requested_at = self._callbacks_at = self._hurried_at = self._window = math.inf
         self._changed: asyncio.Future[None] = self._loop.create_future()
 
@@ -63,6 +63,8 @@ class Shutdown:
 
     def last_call(self) -> float:
         """When to stop waiting for anything, so as to exit before the worker's kill."""
+        if self._window == math.inf:
+            return self._callbacks_at + self._patience
         return self.kill_at() - min(self._window * budgets.EXIT_SHARE, budgets.MAX_EXIT)
 
     async def run_entrypoint(self, entrypoint: Callable[[], Awaitable[None]]) -> None:
@@ -118,15 +120,9 @@ class Shutdown:
         self._log_failure(step)
 
     async def run_callback(self, name: str, callback: Callable[[], Awaitable[None]]) -> None:
-        def until() -> float:
-            if self.kill_at() < math.inf:
-                return self.last_call()
-            # The job ended by itself, so nothing will kill it: be as patient as for on_session_end.
-            return self._callbacks_at + self._session_end_timeout
-
         step, task = self._start(f"shutdown callback {name}", callback)
         try:
-            await self._wait(task, until)
+            await self._wait(task, self.last_call)
         finally:
             await self._stop(step, budgets.CALLBACK_UNWIND)
         if step.outcome == "cancelled":
