@@ -13,7 +13,8 @@ FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
 PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|uvloop)==',cat) constraints.txt
 
-.PHONY: demo test confirm test-worker confirm-worker test-plugins lint types bench env lock
+.PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
+.PHONY: lint types bench env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -37,6 +38,15 @@ confirm-worker: env
 test-plugins:
 	$(MAKE) --no-print-directory test UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia \
 		ARGS="tests/plugins $(ARGS)"
+
+# Installs into new environments, so it needs the package index.
+test-installs: env
+	UV=$(abspath $(UV)) $(BIN)/pytest tests/installs $(ARGS)
+
+# Every supported release in turn, or those in ARGS.
+matrix: | $(UV)
+	@$(MAKE) --no-print-directory env VENV=.venv-matrix UPSTREAM=1.8.10
+	@.venv-matrix/bin/python .ci/matrix.py $(UV) $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

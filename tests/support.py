@@ -55,7 +55,8 @@ def other_tasks():
     return {
         task
         for task in asyncio.all_tasks()
-        if task is not asyncio.current_task() and task.get_coro().__qualname__ != "wait"
+        if task is not asyncio.current_task()
+        and getattr(task.get_coro(), "__qualname__", "") != "wait"
     }
 
 

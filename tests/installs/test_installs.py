@@ -1,0 +1,116 @@
+"""The ways to install, each into a new environment outside the checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT, python
+
+UV = os.environ.get("UV", "uv")
+GIT_URL = f"git+{ROOT.as_uri()}"
+FAULTS = "livekit-plugins/livekit-plugins-faults"
+OUTCOME = (
+    "from livekit.agents.observability import Tagger;"
+    "t = Tagger(); t.success(); t.add('lk.fail'); print(t.outcome)"
+)
+FIXED, STOCK = "fail", "success"
+
+USER_PROGRAM = """
+from livekit.agents import AgentSession
+from livekit.plugins.faults import Faults, offline_session
+from livekit_hardened import TeardownBudget, close_report, set_teardown_budget, status
+
+
+async def close() -> list[int]:
+    session: AgentSession[None] = offline_session(Faults())
+    set_teardown_budget(session, TeardownBudget(drain=30, close=5))
+    await session.aclose()
+    report = close_report(session)
+    return [step.location.line for step in report.steps if step.location] if report else []
+
+
+states: dict[str, str] = {fix.name: fix.state for fix in status()}
+TeardownBudget(drain="30")  # type: ignore[arg-type]
+"""
+
+
+def sh(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder, self.python = folder, folder / "venv/bin/python"
+        sh(UV, "venv", "--python", sys.executable, folder / "venv")
+
+    def uv(self, verb, *args):
+        sh(UV, "pip", verb, "--python", self.python, *args)
+
+    def run(self, *args):
+        result = python(*args, executable=self.python, cwd=self.folder)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert "hardened" not in result.stderr
+        return result.stdout.strip()
+
+
+@pytest.fixture
+def env(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """uv builds the sdist, and then the wheel from that."""
+    folder = tmp_path_factory.mktemp("dist")
+    sh(UV, "build", "--out-dir", folder, ROOT)
+    [built] = folder.glob("*.whl")
+    return built
+
+
+def test_the_wheel_owns_none_of_upstreams_files(wheel):
+    top = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {name for name in top if not name.endswith(".dist-info")} == {
+        *("livekit_hardened", "livekit_hardened.pth", "livekit_hardened.start"),
+        "_livekit_hardened_hook.py",
+    }
+
+
+def test_pip_installs_the_checkout_and_uninstalling_restores_stock(env):
+    env.uv("install", "pip")
+    env.run("-m", "pip", "install", "--quiet", "--no-compile", ROOT)
+    assert env.run("-c", OUTCOME) == FIXED
+    env.run("-m", "pip", "uninstall", "--quiet", "--yes", "livekit-agents-hardened")
+    assert env.run("-c", OUTCOME) == STOCK
+    assert list(env.folder.glob("venv/**/livekit_hardened*")) == []
+
+
+def test_a_pinned_release_is_kept_and_a_plugin_can_be_added(env, wheel):
+    env.uv("install", wheel, "livekit-agents==1.7.1")
+    env.uv("install", "livekit-plugins-deepgram==1.7.1")
+    assert env.run("-c", f"import livekit.plugins.deepgram; {OUTCOME}") == FIXED
+    assert env.run("-m", "livekit_hardened").startswith("livekit-agents 1.7.1,")
+
+
+def test_extras_install_upstreams_plugins(env, wheel):
+    env.uv("install", f"{wheel}[openai,silero]")
+    assert env.run("-c", f"from livekit.plugins import openai, silero; {OUTCOME}") == FIXED
+
+
+def test_git_urls_serve_a_users_tests_and_type_checks(env):
+    env.uv("install", GIT_URL, f"{GIT_URL}#subdirectory={FAULTS}", "pytest", "mypy")
+    for example in (ROOT / "examples/testing").glob("*.py"):
+        (env.folder / example.name).write_bytes(example.read_bytes())
+    assert "3 passed" in env.run("-m", "pytest", "test_receptionist.py")
+    (env.folder / "program.py").write_text(USER_PROGRAM)
+    assert env.run("-m", "mypy", "--strict", "program.py").startswith("Success")
+
+
+def test_a_target_folder_needs_install(env, wheel):
+    env.uv("install", "--target", env.folder / "vendor", wheel)
+    prelude = "import sys; sys.path.insert(0, 'vendor'); import livekit_hardened;"
+    assert env.run("-c", prelude + OUTCOME) == STOCK
+    assert env.run("-c", f"{prelude} livekit_hardened.install(); {OUTCOME}") == FIXED
