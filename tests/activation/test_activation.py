@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from support import before, python
+from support import ROOT, before, python
 
 ORDERED = """
 def fixed():
@@ -91,6 +91,19 @@ def test_status_command():
     assert states["tts_recovery"] == ("active" if before("1.6.9") else "already upstream")
 
 
+@pytest.mark.parametrize(
+    ("disabled", "tests"),
+    [
+        ("tts_failover, teardown", "core/test_tts_recovery.py failover/test_tts_audio.py"),
+        ("tts_audio, event_emitter", "failover/test_health.py"),
+    ],
+)
+def test_fixes_that_share_seams_work_without_one_another(disabled, tests):
+    paths = [ROOT / "tests" / name for name in tests.split()]
+    result = python("-m", "pytest", "-q", "-k", "not random", *paths, cwd=ROOT, DISABLE=disabled)
+    assert result.returncode == 0, result.stdout
+
+
 def test_each_bad_setting_gets_one_warning_that_names_it():
     result = python(
         *("-m", "livekit_hardened"),
@@ -119,10 +132,10 @@ CHANGED_UPSTREAM = """
     from livekit.agents.voice import io
     livekit.agents.__version__ = "1.99.0rc1"
     del io.AudioOutput.on_playback_finished  # the last seam that the teardown fix checks
-    stock = livekit.agents.AgentSession.start
+    stock = livekit.agents.AgentSession._aclose_impl
     livekit_hardened.install()
     livekit_hardened.install()
-    print("untouched:", livekit.agents.AgentSession.start is stock)
+    print("untouched:", livekit.agents.AgentSession._aclose_impl is stock)
     runpy.run_module("livekit_hardened", run_name="__main__")
 """
 

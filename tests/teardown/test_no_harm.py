@@ -323,6 +323,18 @@ def test_the_applications_event_loop_set_up_keeps_working(faults, set_up):
     (pytest.importorskip("uvloop").run if set_up == "uvloop" else fakes.run)(main())
 
 
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+async def test_an_eager_task_factory_keeps_working(faults):
+    """Without providers, since upstream's own streams fail under one."""
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    faults.hang("agent.on_exit")
+    session = offline_session(faults, stt=None, vad=None)
+    closes = events(session, "close")
+    await session.start(Caller(faults))
+    await closes_in_time(session)
+    assert (len(closes), faults.still_open, close_report(session).complete) == (1, [], True)
+
+
 async def test_many_stuck_sessions_close_together(faults):
     faults.swallow_cancellation("agent.tool")
     phones = [Phone(faults) for _ in range(200)]

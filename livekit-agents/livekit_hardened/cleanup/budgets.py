@@ -50,6 +50,10 @@ UNASKED_PATIENCE = 300.0
 EXIT_GRACE = 5.0
 
 
+def reaping_time(seconds: float) -> float:
+    return min(seconds * REAP_SHARE, MAX_REAP)
+
+
 @dataclass(frozen=True)
 class TeardownBudget:
     """Seconds that a close may take. `math.inf` waits as upstream does."""

@@ -60,8 +60,7 @@ async def end_tasks(tasks: Collection[Task]) -> None:
         return
     seconds = default_budget().close
     ends = asyncio.get_running_loop().time() + seconds
-    reap_for = min(seconds * budgets.REAP_SHARE, budgets.MAX_REAP)
-    await asyncio.wait(alive(), timeout=seconds - reap_for)
+    await asyncio.wait(alive(), timeout=seconds - budgets.reaping_time(seconds))
     await reaping.reap(alive, ends)
     for task in alive():
         _report(task, "did not end when cancelled")

@@ -101,8 +101,10 @@ class Shutdown:
             await asyncio.wait([task])
         finally:  # upstream cancels this task after session_end_timeout
             await self._stop(step, default_budget().close)
+            if step.outcome == "cancelled":
+                self._log_failure(step)
         if not task.cancelled():
-            task.result()
+            task.result()  # upstream logs it, and marks its span
 
     async def disconnect(self, disconnect: Callable[[], Awaitable[None]]) -> None:
         """Leaving the room uses the callbacks' time, so a slow one goes on beside them."""
@@ -125,8 +127,6 @@ class Shutdown:
             await self._wait(task, self.last_call)
         finally:
             await self._stop(step, budgets.CALLBACK_UNWIND)
-        if step.outcome == "cancelled":
-            self._report(step, "ran out of time")
         self._log_failure(step)
 
     def _start(
@@ -164,7 +164,9 @@ class Shutdown:
             self._report(step, "did not end when cancelled")
 
     def _log_failure(self, step: Step) -> None:
-        if step.outcome == "failed":
+        if step.outcome == "cancelled":
+            self._report(step, "ran out of time")
+        elif step.outcome == "failed":
             self._report(step, "failed")
 
     def _report(self, step: Step, problem: str) -> None:

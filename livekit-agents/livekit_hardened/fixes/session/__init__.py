@@ -7,9 +7,11 @@ Affects: every supported release.
 """
 
 from ...patching import Patch
-from . import guards, lifecycle, ownership, playout, streams
 
 
 def plan(patch: Patch) -> None:
+    # Imported here, so that other fixes can use `call` and `ownership` if these fail to load.
+    from . import guards, lifecycle, ownership, playout, streams
+
     for part in (lifecycle, guards, ownership, streams, playout):
         part.plan(patch)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,12 +14,11 @@ from opentelemetry import trace
 from ... import telemetry
 from ...cleanup import budgets, reaping, waits
 from ...cleanup.report import CloseReport
-from ...sessions import teardown_budget
 from . import activities, resources
 from .call import Call, Role, Task
-from .playout import playout_of
 from .releases import own, releasing
 from .streams import silence_streams
+from .timing import Timing
 
 
 class Close:
@@ -30,17 +28,13 @@ class Close:
         self, call: Call, upstream: Callable[[], Awaitable[None]], request: dict[str, Any]
     ) -> None:
         self._call, self._upstream, self._request = call, upstream, request
-        self._loop = asyncio.get_running_loop()
         self._spent = 0.0
-        self._timers: list[asyncio.TimerHandle] = []
 
     def begin(self) -> None:
         """Start the close, or a retry of what it left."""
         call = self._call
-        self._budget = teardown_budget(call.session)
-        self._started = call.closing_since = self._loop.time()
-        self._ends_at = math.inf
-        self._out_of_drain = False
+        self._timing = Timing(call)
+        call.closing_since = self._timing.started
         self._claimed = asyncio.Event()
         call.ledger.round += 1
         report_before = call.report
@@ -68,26 +62,23 @@ class Close:
                 await self._close()
             await self._release_the_rest()
         finally:
-            for timer in self._timers:
-                timer.cancel()
-            self._timers.clear()
+            self._timing.stop()
             for task in call.tasks():
                 reaping.hold(task, call.blame(task, always=True)[0].name)
-            call.closer = call.on_limit = None
+            call.closer = None
             call.cancelled.clear()
-            call.deadline.at = math.inf
             report = self._report(finished=True)
             self._spent = report.duration
             call.report = lambda: report
         steps = [step for step in call.ledger.steps if step.attempts != before.get(step)]
         span = call.span or trace.get_current_span()
-        telemetry.record_close(report, steps, self._started, span, retry=retry)
+        telemetry.record_close(report, steps, self._timing.started, span, retry=retry)
 
     async def _close(self) -> None:
         call, session = self._call, self._call.session
         for task in call.tasks(Role.WORK):
             call.follow_if_named(task)
-        self._watch_drain()
+        self._timing.start_drain(self._force, credit_playout=self._request.get("drain", False))
 
         through = await self._run_upstream()
         if not call.announced:
@@ -144,8 +135,7 @@ class Close:
 
     async def _release_the_rest(self) -> None:
         call = self._call
-        call.on_limit = self._set_deadline
-        self._set_deadline()  # the work is over, so `drain` has no further say
+        self._timing.start_close()  # the work is over, so `drain` has no further say
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
         self._cancel_once(call.tasks(), blame=call.forced)
         await self._wait_for(call.tasks(), 0.25)
@@ -161,7 +151,7 @@ class Close:
 
         if call.tasks():
             silence_streams(call)
-            await reaping.reap(call.tasks, self._ends_at, self._cut)
+            await reaping.reap(call.tasks, self._timing.ends_at, self._cut)
         if call.session._activity_lock.locked():  # by a task that will not die
             call.session._activity_lock = asyncio.Lock()
 
@@ -170,35 +160,10 @@ class Close:
             with self._call.deadline.share(fraction):
                 await asyncio.wait(tasks)
 
-    def _watch_drain(self) -> None:
-        call, output = self._call, self._call.session.output.audio
-        playout = playout_of(output) if output and self._request.get("drain") else None
-        played_before = playout.played() if playout else 0.0
-
-        def check() -> None:
-            if self._out_of_drain:
-                self._set_deadline()
-                return
-            played = playout.played() - played_before if playout else 0.0
-            drain_ends = self._started + self._budget.drain
-            drain_ends += min(played, budgets.MAX_PLAYOUT_CREDIT)
-            if call.limit < math.inf:  # releasing gets its budget, or else half of what there is
-                there_is = call.limit - max(self._started, call.limited_at)
-                reserved = min(self._budget.close, there_is / 2)
-                drain_ends = min(drain_ends, call.limit - reserved)
-            left = drain_ends - self._loop.time()
-            if left < 0.001:
-                self._force()
-            elif left < math.inf:
-                self._later(max(left, budgets.REPEAT) if played else left, check)
-
-        call.on_limit = check
-        self._later(0, check)
-
     def _force(self) -> None:
         """The drain budget has run out: cancel the work, and stop waiting without limit."""
         call = self._call
-        call.forced = call.session._closing = self._out_of_drain = True
+        call.forced = call.session._closing = True
         for step in call.ledger.running():
             step.note_wait()
         work = call.tasks(Role.WORK, Role.SPEECH)
@@ -214,16 +179,8 @@ class Close:
             for activity in call.activities:
                 activities.end_speech(activity)
 
-        span = self._set_deadline()
-        self._later(min(span * budgets.UNWIND_SHARE, budgets.MAX_UNWIND), stop_unwinding)
-
-    def _set_deadline(self) -> float:
-        now = self._loop.time()
-        allowed = max(0.0, min(self._budget.close, self._call.limit - now)) + budgets.SLACK
-        self._ends_at = min(self._ends_at, now + allowed)
-        span = self._ends_at - now
-        self._call.deadline.set(self._ends_at - min(span * budgets.REAP_SHARE, budgets.MAX_REAP))
-        return span
+        left = self._timing.start_close()
+        self._timing.later(min(left * budgets.UNWIND_SHARE, budgets.MAX_UNWIND), stop_unwinding)
 
     def _cancel_once(self, tasks: list[Task], *, blame: bool = False) -> None:
         """A second cancellation would cut a `finally` block short, and any would a release."""
@@ -237,14 +194,11 @@ class Close:
         self._call.blame(task)
         self._call.cancel(task)
 
-    def _later(self, delay: float, callback: Callable[[], None]) -> None:
-        self._timers.append(self._loop.call_later(delay, callback))
-
     def _report(self, *, finished: bool) -> CloseReport:
-        call, now = self._call, self._loop.time()
+        call, now = self._call, asyncio.get_running_loop().time()
         return CloseReport(
             reason=self._request["reason"].value,
-            duration=round(self._spent + now - self._started, 3),
+            duration=round(self._spent + now - self._timing.started, 3),
             forced=call.forced,
             finished=finished,
             steps=tuple(step.report(now) for step in call.ledger.steps),
