@@ -7,13 +7,14 @@ import math
 import statistics
 import time
 
+from livekit import rtc
 from livekit.agents import APIConnectionError, llm, stt, tts
 from livekit.plugins.faults import LLM, STT, TTS, Faults, run, speech
 
 from sessions import REPLY
 
 REQUESTS = 20
-UTTERANCE, NOISE = speech(REPLY), speech("")
+UTTERANCE, NOISE = speech(REPLY), rtc.AudioFrame.create(24000, 1, 1200)  # 50 ms, as from a room
 callers = set()
 
 
@@ -38,8 +39,8 @@ def request(kind, adapter):
 
 
 async def call_in(stream):
-    """An utterance, and five seconds of line noise at the pace of a call."""
-    for frame in [UTTERANCE, *[NOISE] * 50]:
+    """An utterance, and ten seconds of line noise at the pace of a call."""
+    for frame in [UTTERANCE, *[NOISE] * 200]:
         stream.push_frame(frame)
         await asyncio.sleep(frame.duration)
     stream.end_input()

@@ -35,7 +35,7 @@ def workers(module):
     def start(disable):
         return subprocess.Popen(
             [sys.executable, HERE / "worker.py", module],
-            env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable},
+            env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable, "PYTHONHASHSEED": "0"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -127,7 +127,7 @@ def sessions():
 def failover():
     with workers("failover") as pair:
         for kind in ("tts", "stt", "llm"):
-            samples = sample(pair, f"healthy {kind}", 101)
+            samples = sample(pair, f"healthy {kind}", 61 if kind == "stt" else 201)
             stock, ours = typical([(stock[0], ours[0]) for stock, ours in samples])
             row(
                 f"{kind} adapter, first chunk",

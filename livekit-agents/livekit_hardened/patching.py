@@ -39,13 +39,17 @@ class Patch:
         self.require(owner, name)
         self._changes.append(lambda: setattr(owner, name, value))
 
-    def wrap(self, owner: Any, name: str) -> Callable[[_F], _F]:
-        """Decorator: calls to `owner.name(...)` go to `wrapper(original, ...)`."""
+    def wrap(self, owner: Any, name: str, *, bare: bool = False) -> Callable[[_F], _F]:
+        """Decorator: calls to `owner.name(...)` go to `wrapper(original, ...)`.
+
+        A `bare` coroutine is returned, not awaited in a frame that every chunk would pass through.
+        The method then no longer looks async to `inspect`, so this is for private ones.
+        """
         if not callable(getattr(owner, name, None)):
             raise MissingSeam(f"{owner.__name__}.{name} not found")
 
         def add(wrapper: _F) -> _F:
-            self._changes.append(lambda: wrap(owner, name, wrapper))
+            self._changes.append(lambda: wrap(owner, name, wrapper, bare=bare))
             return wrapper
 
         return add
@@ -69,7 +73,7 @@ def wrap_outermost(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
     getattr(cls, name)._hardened_class = cls
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, bare: bool = False) -> None:
     """Route `owner.name` through `wrapper` now, keeping its name, signature and async nature."""
     current = getattr(owner, name)
 
@@ -84,5 +88,5 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(original, *args, **kwargs)
 
-    chosen = call_async if inspect.iscoroutinefunction(current) else call
+    chosen = call_async if inspect.iscoroutinefunction(current) and not bare else call
     setattr(owner, name, functools.wraps(current)(chosen))

@@ -101,6 +101,23 @@ async def test_a_provider_that_does_not_read_fails_over_within_the_timeout(fault
     assert line.transcripts == line.sent
 
 
+async def test_a_pause_in_reading_is_timed_from_the_audio_and_not_from_before_a_mute(faults):
+    faults.delay("primary.connect", 17)
+    line = Line(faults)
+    await settle(9.9)
+    await line.talk(1, pause=10)
+    assert (line.transcripts, line.changes) == (["0"], [])
+
+
+async def test_a_provider_that_works_through_a_backlog_is_not_silent(faults):
+    faults.delay("primary.frame", 2)
+    line = Line(faults)
+    for _ in range(30):
+        line.stream.push_frame(tone(level=0))
+    await line.talk(1, pause=70)
+    assert (line.transcripts, line.changes) == (["0"], [])
+
+
 async def test_a_quiet_caller_is_not_silence(faults):
     line = Line(faults)
     await line.keep_quiet(100)

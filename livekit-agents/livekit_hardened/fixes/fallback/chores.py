@@ -56,6 +56,7 @@ async def end_tasks(tasks: Collection[Task]) -> None:
     def alive() -> list[Task]:
         return [task for task in tasks if not task.done()]
 
+    await asyncio.sleep(0)  # as a rule, all that a cancelled task needs
     if not alive():
         return
     seconds = default_budget().close

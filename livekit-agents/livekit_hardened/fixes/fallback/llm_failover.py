@@ -42,6 +42,6 @@ def plan(patch: Patch) -> None:
     patch.require(stream, "_fallback_adapter")
     patch.wrap(stream, "_try_generate")(_try_generate)
     patch.replace(stream, "_try_recovery", _try_recovery)
-    patch.wrap(stream, "_run")(partial(run_and_probe, _health))
+    patch.wrap(stream, "_run", bare=True)(partial(run_and_probe, _health))
     patch.wrap(upstream.FallbackAdapter, "aclose")(partial(close_adapter, _health))
     watch_streams(patch, llm.LLMStream, "_llm", (stream,), busy_timeouts=limits.BUSY_LLM_TIMEOUTS)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from livekit.agents import APITimeoutError
+from livekit.agents.tts import SynthesizedAudio
 
 from ...cleanup import waits
 from ...patching import Original, Patch
@@ -29,15 +29,18 @@ class Attempt:
 
     def __init__(self, timeout: float, chores: Chores, probe: bool) -> None:
         self.timeout, self.chores, self.probe = timeout, chores, probe
-        self.outputs = 0
+        self.clock = asyncio.get_running_loop().time
+        self.quiet_since = 0.0
+        self.backlog = 0
+        """How many inputs the provider had not read, when last looked at."""
         self.plays_until = 0.0
         """The loop time at which the audio given so far would have been played."""
 
-    def note(self, output: object) -> None:
-        self.outputs += 1
-        if frame := getattr(output, "frame", None):
-            now = asyncio.get_running_loop().time()
-            self.plays_until = max(self.plays_until, now) + frame.duration
+    def note(self, output: object = None) -> None:
+        """The provider has made progress, or has only now been given something to answer."""
+        now = self.quiet_since = self.clock()
+        if type(output) is SynthesizedAudio:
+            self.plays_until = max(self.plays_until, now) + output.frame.duration
 
     @contextlib.contextmanager
     def opening(self) -> Iterator[None]:
@@ -55,8 +58,12 @@ class Attempt:
         owed: Callable[[], bool] = lambda: True,
         *,
         busy_timeouts: int = 1,
+        poll: bool = True,
     ) -> Any:
-        """Await `work`, until it has `owed` an answer for the timeout without giving an output."""
+        """Await `work`, until it has `owed` an answer for the timeout without giving an output.
+
+        Without `poll`, the caller must `note` each moment at which an answer becomes owed.
+        """
         loop, waiter = asyncio.get_running_loop(), asyncio.current_task()
         if waiter is None or not 0 < self.timeout < math.inf:
             return await work
@@ -64,20 +71,19 @@ class Attempt:
         task = spawn(work, f"{label} request", part_of_request=True)
         if self.probe:
             self.chores.keep(task)
-        pause = min(limits.SILENCE_CHECK, self.timeout / 10)
-        outputs, awaited = self.outputs, None
-        heard_at = busy_at = loop.time()
+        pause = min(limits.SILENCE_CHECK, self.timeout / 10) if poll else self.timeout
+        self.quiet_since = busy_at = loop.time()
+        awaited = None
         silence: APITimeoutError | None = None
         timer: asyncio.TimerHandle
 
         def check() -> None:
-            nonlocal timer, outputs, awaited, heard_at, busy_at, silence
+            nonlocal timer, awaited, busy_at, silence
             now = loop.time()
-            if outputs != self.outputs or not owed():
-                outputs, heard_at, busy_at = self.outputs, now, now
-            if awaited is not (awaited := waits.awaited_by(task)) and now - heard_at > 1.5 * pause:
+            since = self.quiet_since = self.quiet_since if owed() else now
+            if awaited is not (awaited := waits.awaited_by(task)) and now - since > 1.5 * pause:
                 busy_at = now
-            ends = min(busy_at + self.timeout, heard_at + self.timeout * busy_timeouts)
+            ends = min(max(busy_at, since) + self.timeout, since + self.timeout * busy_timeouts)
             if now + 1e-6 >= ends and not task.done():
                 silence = APITimeoutError(f"{label} was silent for {self.timeout:g} s")
                 if waits.interrupt(waiter, silence):
@@ -104,28 +110,26 @@ def watch_streams(
     provider_field: str,
     relays: tuple[type, ...],
     owed: Callable[[Any, Attempt], Callable[[], bool]] = lambda *_: lambda: True,
-    *,
-    busy_timeouts: int = 1,
+    **options: Any,
 ) -> None:
     """Watch the streams of this kind that attempts open, apart from those that only relay."""
     patch.require(base, "_run", provider_field)
 
-    @patch.wrap(base, "_main_task")
+    @patch.wrap(base, "_main_task", bare=True)
     def main_task(original: Original, self: Any) -> Any:
         if (attempt := current.get()) is None:
             return original(self)
         self._hardened_attempt = attempt
         if isinstance(self, relays):
             return original(self)
-        current.set(None)  # whatever it opens in turn is its own business
         return watched(original, self, attempt)
 
     async def watched(original: Original, self: Any, attempt: Attempt) -> None:
-        run, label = self._run, getattr(self, provider_field).label
-        watch = functools.partial(
-            attempt.watch, label=label, owed=owed(self, attempt), busy_timeouts=busy_timeouts
+        current.set(None)  # whatever it opens in turn is its own business
+        run, label, is_owed = self._run, getattr(self, provider_field).label, owed(self, attempt)
+        self._run = lambda *args, **kwargs: attempt.watch(
+            run(*args, **kwargs), label, is_owed, **options
         )
-        self._run = lambda *args, **kwargs: watch(run(*args, **kwargs))
         try:
             await original(self)
         finally:

@@ -23,22 +23,21 @@ from .stt_stream import Failover
 _health = tracker("stt", upstream.AvailabilityChangedEvent)
 
 
-async def _run(self: Any) -> None:
-    await Failover(self, _health(self._fallback_adapter)).run()
+def _run(self: Any) -> Any:
+    return Failover(self, _health(self._fallback_adapter)).run()
 
 
 def _reading_is_owed(stream: Any, attempt: Attempt) -> Callable[[], bool]:
     """A quiet caller gets no transcripts, so a stream is silent only if it stops reading audio,
     or does not finish once its input has ended.
     """
-    channel, read = stream._input_ch, stream._input_ch.recv_nowait
+    channel = stream._input_ch
 
-    def counted() -> Any:
-        attempt.outputs += 1
-        return read()
+    def owed() -> bool:
+        before, attempt.backlog = attempt.backlog, channel.qsize()
+        return attempt.backlog >= before and bool(attempt.backlog or channel.closed)
 
-    channel.recv_nowait = counted
-    return lambda: bool(channel.closed or not channel.empty())
+    return owed
 
 
 async def _try_recognize(
@@ -99,4 +98,4 @@ def plan(patch: Patch) -> None:
     patch.wrap(adapter, "aclose")(partial(close_adapter, _health))
     patch.wrap(stt.STT, "recognize")(_recognize)
     relays = (stream, StreamAdapterWrapper)
-    silence.watch_streams(patch, stt.RecognizeStream, "_stt", relays, _reading_is_owed)
+    silence.watch_streams(patch, stt.RecognizeStream, "_stt", relays, _reading_is_owed, poll=False)

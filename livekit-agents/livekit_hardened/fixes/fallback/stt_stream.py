@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from livekit.agents import APIConnectionError, APIError
 from livekit.agents.log import logger as upstream_logger
@@ -18,6 +16,12 @@ from .chores import Task, end_tasks, spawn
 from .health import Health
 from .silence import Attempt
 from .stt_replay import Replay, send
+
+
+class _Probe(NamedTuple):
+    stream: Any
+    attempt: Attempt
+    since: float
 
 
 def _has_words(event: SpeechEvent) -> bool:
@@ -33,7 +37,7 @@ class Failover:
         self._loop = asyncio.get_running_loop()
         self._redialling: dict[int, Task] = {}
         self._tasks: list[Task] = []
-        self._listening: dict[int, tuple[Any, float]] = {}  # each probe's stream, and since when
+        self._listening: dict[int, _Probe] = {}
         self._words_heard = asyncio.Event()
 
     async def run(self) -> None:
@@ -65,21 +69,31 @@ class Failover:
     def _choose(self, failed: set[int]) -> Any:
         """An available provider; else one not yet tried; else one whose probe has held up."""
         held_since = self._loop.time() - self._adapter._attempt_timeout
+        steady = [key for key, probe in self._listening.items() if probe.since < held_since]
         for suits in (
             self._health.available,
             lambda provider: id(provider) not in failed,
-            lambda provider: self._listening.get(id(provider), (0, float("inf")))[1] < held_since,
+            lambda provider: id(provider) in steady,
         ):
             for provider in filter(suits, self._health.providers):
                 return provider
         return None
 
     async def _pump(self) -> None:
-        async for item in self._outer._input_ch:
-            self._replay.push(item)
-            for stream, _ in self._listening.values():
-                send(stream, item)
+        channel = self._outer._input_ch
+        while not channel.empty():
+            self._feed(channel.recv_nowait())
+        channel.send_nowait = self._feed  # straight through: waking this task costs more per frame
+        try:
+            await anext(channel, None)  # so this returns only when the input ends
+        finally:
+            del channel.send_nowait
         self._replay.end()
+
+    def _feed(self, item: Any) -> None:
+        self._replay.push(item)
+        for probe in self._listening.values():
+            send(probe.stream, probe.attempt, item)
 
     def _open(self, provider: Any, *, probe: bool) -> tuple[Any, Attempt]:
         attempt = Attempt(self._adapter._attempt_timeout, self._health.chores, probe)
@@ -101,9 +115,9 @@ class Failover:
             stream.start_time_offset = max(0.0, elapsed - self._replay.seconds)
             async with stream:
                 try:
-                    self._replay.attach(stream)
+                    self._replay.attach(stream, attempt)
                     async for event in stream:
-                        attempt.outputs += 1
+                        attempt.note()
                         self._adapter._active_instance = provider
                         self._replay.note(event)
                         if _has_words(event):
@@ -154,17 +168,13 @@ class Failover:
     async def _listen(self, provider: Any) -> None:
         with self._health.evidence(provider, probe=True) as served:
             stream, attempt = self._open(provider, probe=True)
-            async with stream, self._fed(provider, stream):
-                async for event in stream:
-                    attempt.outputs += 1
-                    if _has_words(event):
-                        served()
-                        return
-
-    @contextlib.asynccontextmanager
-    async def _fed(self, provider: Any, stream: Any) -> AsyncIterator[None]:
-        self._listening[id(provider)] = stream, self._loop.time()
-        try:
-            yield
-        finally:
-            self._listening.pop(id(provider), None)
+            async with stream:
+                self._listening[id(provider)] = _Probe(stream, attempt, self._loop.time())
+                try:
+                    async for event in stream:
+                        attempt.note()
+                        if _has_words(event):
+                            served()
+                            return
+                finally:
+                    self._listening.pop(id(provider), None)

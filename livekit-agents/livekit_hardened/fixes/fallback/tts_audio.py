@@ -109,5 +109,5 @@ def plan(patch: Patch) -> None:
     patch.require(utils.aio.Chan, "_queue")
     for stream in (upstream.FallbackChunkedStream, upstream.FallbackSynthesizeStream):
         patch.require(stream, "_fallback_adapter")
-        patch.wrap(stream, "_run")(_run)
+        patch.wrap(stream, "_run", bare=True)(_run)
         patch.wrap(stream, "_try_synthesize")(_try_synthesize)

@@ -63,7 +63,7 @@ def _audio_is_owed(stream: Any, attempt: Attempt) -> Callable[[], bool]:
     """
 
     def owed() -> bool:
-        flushed = stream._input_ended or (stream._mtc_pending_texts and not attempt.outputs)
+        flushed = stream._input_ended or (stream._mtc_pending_texts and not attempt.plays_until)
         return bool(flushed) and asyncio.get_running_loop().time() >= attempt.plays_until
 
     return owed
@@ -77,7 +77,7 @@ def plan(patch: Patch) -> None:
         patch.require(stream, "_fallback_adapter", "_conn_options")
         patch.wrap(stream, "_try_synthesize")(_try_synthesize)
         patch.replace(stream, "_try_recovery", probe)
-        patch.wrap(stream, "_run")(partial(run_and_probe, _health))
+        patch.wrap(stream, "_run", bare=True)(partial(run_and_probe, _health))
     patch.wrap(upstream.FallbackAdapter, "aclose")(partial(close_adapter, _health))
     watch_streams(patch, tts.ChunkedStream, "_tts", (chunked,))
     relays = (streamed, StreamAdapterWrapper)
