@@ -1,6 +1,7 @@
 """Runs async tests on virtual time, and implements `--confirm`."""
 
 import inspect
+import logging
 import os
 
 import pytest
@@ -32,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
         return
     if os.environ.get("LIVEKIT_HARDENED_DISABLE") != "all":
         raise pytest.UsageError("--confirm needs LIVEKIT_HARDENED_DISABLE=all; run `make confirm`")
+    # Stock leaves coroutines behind, which complain when they are collected.
+    config.addinivalue_line("filterwarnings", "ignore::pytest.PytestUnraisableExceptionWarning")
     config.hook.pytest_deselected(
         items=[item for item in items if not item.get_closest_marker("regression")]
     )
@@ -41,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
         if until is None or before(until):
             # Only a failed assertion counts: an error, or a fault never reached, proves nothing.
             item.add_marker(pytest.mark.xfail(strict=True, raises=AssertionError))
+
+
+def pytest_unconfigure():
+    logging.disable()  # or asyncio logs the tests' scripted failures as the process exits
 
 
 @pytest.fixture
