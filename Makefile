@@ -12,6 +12,9 @@ UV := .tools/bin/uv
 FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
 PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|uvloop)==',cat) constraints.txt
+# Stock leaves coroutines behind, which complain when they are collected.
+CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
+	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
 .PHONY: lint types bench env lock
@@ -24,14 +27,14 @@ test: env
 	$(BIN)/pytest $(ARGS)
 
 confirm: env
-	LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm $(ARGS)
+	$(CONFIRM) $(ARGS)
 
 # Real worker processes, against a stand-in server on loopback.
 test-worker: env
 	$(BIN)/pytest tests/worker $(ARGS)
 
 confirm-worker: env
-	LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm tests/worker $(ARGS)
+	$(CONFIRM) tests/worker $(ARGS)
 
 # The official plugins and a stdio MCP server, against stand-in providers on loopback. 1.8.9 is the
 # latest release that the plugins are published for.

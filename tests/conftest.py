@@ -1,5 +1,6 @@
 """Runs async tests on virtual time, and implements `--confirm`."""
 
+import gc
 import inspect
 import logging
 import os
@@ -33,8 +34,6 @@ def pytest_collection_modifyitems(config, items):
         return
     if os.environ.get("LIVEKIT_HARDENED_DISABLE") != "all":
         raise pytest.UsageError("--confirm needs LIVEKIT_HARDENED_DISABLE=all; run `make confirm`")
-    # Stock leaves coroutines behind, which complain when they are collected.
-    config.addinivalue_line("filterwarnings", "ignore::pytest.PytestUnraisableExceptionWarning")
     config.hook.pytest_deselected(
         items=[item for item in items if not item.get_closest_marker("regression")]
     )
@@ -44,6 +43,17 @@ def pytest_collection_modifyitems(config, items):
         if until is None or before(until):
             # Only a failed assertion counts: an error, or a fault never reached, proves nothing.
             item.add_marker(pytest.mark.xfail(strict=True, raises=AssertionError))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    # Collecting a leftover coroutine can format a traceback inside pytest's own `ast.parse`,
+    # which some Python 3.11 and 3.12 releases answer with a SystemError.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_unconfigure():
