@@ -8,6 +8,15 @@ from support import settle
 def ids_seen_by_handlers(provider):
     """Many handlers, so that some come before the session's own even in hash order."""
     seen = []
+
+    class FirstInASet:
+        def __hash__(self):
+            return 0
+
+        def __call__(self, metrics):
+            seen.append(metrics.speech_id)
+
+    provider.on("metrics_collected", FirstInASet())
     for _ in range(300):
         provider.on("metrics_collected", lambda metrics: seen.append(metrics.speech_id))
     return seen
