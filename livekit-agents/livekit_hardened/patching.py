@@ -11,6 +11,7 @@ Original = Callable[..., Any]
 """The function being wrapped, which a wrapper receives as its first argument."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 
 
 class MissingSeam(Exception):
@@ -57,6 +58,18 @@ class Patch:
     def commit(self) -> None:
         for change in self._changes:
             change()
+
+
+def attached(field: str, create: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """The function that gives a fix's state for an upstream object, made on first use."""
+
+    def state_of(owner: Any) -> _T:
+        state: _T | None = vars(owner).get(field)
+        if state is None:
+            state = vars(owner)[field] = create(owner)
+        return state
+
+    return state_of
 
 
 def wrap_outermost(cls: type, name: str, wrapper: Callable[..., Any]) -> None:

@@ -82,7 +82,7 @@ class Step:
 
     def note_wait(self) -> None:
         if self.task is not None:
-            self.location = stacks.locate(stacks.of_task(self.task)) or self.location
+            self.location = stacks.waiting_at(self.task) or self.location
 
     def note_cut(self) -> None:
         """Time has run out for this attempt, and its task is about to be cancelled."""

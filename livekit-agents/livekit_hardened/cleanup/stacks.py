@@ -82,6 +82,10 @@ def locate(frames: Sequence[Frame]) -> Location | None:
     return found[-1].location if found else None
 
 
+def waiting_at(task: asyncio.Task[Any]) -> Location | None:
+    return locate(of_task(task))
+
+
 def _package(frame: Frame) -> list[str]:
     parts = frame.module.split(".")
     return parts[:3] if parts[0] == "livekit" else parts[:1]

@@ -74,8 +74,7 @@ def _give_up(task: Task) -> None:
 
 def _report(task: Task, problem: str) -> None:
     if not reaping.is_held(task):
-        place = stacks.locate(stacks.of_task(task))
-        logger.warning("%s %s, at %s", task.get_name(), problem, place)
+        logger.warning("%s %s, at %s", task.get_name(), problem, stacks.waiting_at(task))
         reaping.hold(task, task.get_name())
 
 

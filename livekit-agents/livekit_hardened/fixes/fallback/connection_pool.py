@@ -13,7 +13,7 @@ from typing import Any
 from livekit.agents import APIConnectionError
 from livekit.agents.utils import ConnectionPool
 
-from ...patching import Original, Patch
+from ...patching import Original, Patch, attached
 from . import limits
 from .chores import Chores
 
@@ -24,11 +24,7 @@ class _State:
     closes: int = 0
 
 
-def _state(pool: Any) -> _State:
-    state: _State | None = vars(pool).get("_hardened_state")
-    if state is None:
-        state = pool._hardened_state = _State()
-    return state
+_state = attached("_hardened_state", lambda _: _State())
 
 
 async def _maybe_close_connection(original: Original, self: Any, connection: Any) -> None:

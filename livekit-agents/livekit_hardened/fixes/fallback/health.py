@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
-from ...patching import Original
+from ...patching import Original, attached
 from ...settings import logger
 from ..session.ownership import current_claim
 from .chores import Chores, Task, spawn
@@ -145,14 +145,7 @@ class Health:
 
 def tracker(kind: str, event: type) -> Callable[[Any], Health]:
     """The function that gives the `Health` of an adapter of this kind."""
-
-    def health_of(adapter: Any) -> Health:
-        health: Health | None = vars(adapter).get("_hardened_health")
-        if health is None:
-            health = adapter._hardened_health = Health(adapter, kind, event)
-        return health
-
-    return health_of
+    return attached("_hardened_health", lambda adapter: Health(adapter, kind, event))
 
 
 async def close_adapter(health_of: Callable[[Any], Health], original: Original, self: Any) -> None:

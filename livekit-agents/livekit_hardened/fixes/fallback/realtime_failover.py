@@ -16,7 +16,7 @@ from typing import Any
 from livekit.agents import APITimeoutError
 from livekit.agents.llm import realtime_fallback_adapter as upstream
 
-from ...patching import Original, Patch
+from ...patching import Original, Patch, attached
 from ...settings import logger
 from . import limits
 from .chores import Chores, Task, end_tasks, spawn
@@ -37,11 +37,7 @@ class _State:
     closed: bool = False
 
 
-def _state(session: Any) -> _State:
-    state: _State | None = vars(session).get("_hardened_state")
-    if state is None:
-        state = session._hardened_state = _State()
-    return state
+_state = attached("_hardened_state", lambda _: _State())
 
 
 def _session(original: Original, self: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from livekit.agents.tts import fallback_adapter as upstream
 from livekit.agents.utils import aio
 
-from ...patching import Original, Patch
+from ...patching import Original, Patch, attached
 
 
 @dataclass
@@ -25,9 +25,7 @@ class _Recovery:
     closed: bool = False
 
 
-def _recovery(adapter: Any) -> _Recovery:
-    recovery: _Recovery = vars(adapter).setdefault("_hardened_recovery", _Recovery())
-    return recovery
+_recovery = attached("_hardened_recovery", lambda _: _Recovery())
 
 
 def _probe(path: type, original: Original, stream: Any, tts: Any) -> None:

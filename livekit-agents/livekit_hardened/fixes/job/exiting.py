@@ -13,8 +13,9 @@ from livekit.agents import JobExecutorType
 from livekit.agents.ipc import job_proc_executor, job_proc_lazy_main, proc_client
 
 from ... import telemetry
-from ...cleanup import budgets, reaping, stacks
+from ...cleanup import budgets, reaping
 from ...cleanup.report import Location
+from ...cleanup.stacks import waiting_at
 from ...patching import Patch
 from ...settings import logger
 from . import supervisor
@@ -50,13 +51,11 @@ async def finish(job_proc: Any, shutdown: Shutdown) -> None:
     watchdog.start()
 
 
-def _place(task: asyncio.Task[Any]) -> Location | None:
-    return stacks.locate(stacks.of_task(task))
-
-
 def _gather_last_tasks(*tasks: asyncio.Task[Any], **_: Any) -> Coroutine[Any, Any, None]:
     """In place of the `gather` with which upstream, having cancelled them, waits without limit."""
-    return _wait_for_last_tasks({task: _place(task) for task in tasks if not reaping.is_held(task)})
+    return _wait_for_last_tasks(
+        {task: waiting_at(task) for task in tasks if not reaping.is_held(task)}
+    )
 
 
 async def _wait_for_last_tasks(cancelled_at: dict[asyncio.Task[Any], Location | None]) -> None:
@@ -67,12 +66,12 @@ async def _wait_for_last_tasks(cancelled_at: dict[asyncio.Task[Any], Location | 
         ends = min(grace_ends, last_call) if shutdown.degraded else last_call
     while (alive := [task for task in cancelled_at if not task.done()]) and loop.time() < ends:
         # One that has moved on is cleaning up. One that is back where it was has ignored us.
-        if loop.time() >= grace_ends and all(_place(t) == cancelled_at[t] for t in alive):
+        if loop.time() >= grace_ends and all(waiting_at(t) == cancelled_at[t] for t in alive):
             break
         await asyncio.wait(alive, timeout=budgets.REPEAT)
     for task in alive:
         name = f"task {task.get_name()}"
-        logger.error("job shutdown: %s did not end when cancelled, at %s", name, _place(task))
+        logger.error("job shutdown: %s did not end when cancelled, at %s", name, waiting_at(task))
         reaping.hold(task, name)
 
 

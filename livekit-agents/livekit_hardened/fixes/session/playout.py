@@ -11,7 +11,7 @@ from typing import Any
 
 from livekit.agents.voice import io
 
-from ...patching import Original, Patch
+from ...patching import Original, Patch, attached
 
 
 class Playout:
@@ -30,11 +30,7 @@ class Playout:
         self._accepted, self._ends_at = self.played(), 0.0
 
 
-def playout_of(output: Any) -> Playout:
-    playout: Playout | None = vars(output).get("_hardened_playout")
-    if playout is None:
-        playout = output._hardened_playout = Playout()
-    return playout
+playout_of = attached("_hardened_playout", lambda _: Playout())
 
 
 def plan(patch: Patch) -> None:

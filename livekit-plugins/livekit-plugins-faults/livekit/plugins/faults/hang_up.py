@@ -176,4 +176,4 @@ async def _ends(work: Awaitable[object]) -> bool:
 
 def _describe(task: asyncio.Task[Any]) -> str:
     name = getattr(task.get_coro(), "__qualname__", task.get_name())
-    return f"leaked task {name}, waiting at {stacks.locate(stacks.of_task(task))}"
+    return f"leaked task {name}, waiting at {stacks.waiting_at(task)}"
