@@ -57,13 +57,17 @@ async def test_a_probe_that_never_answers_is_followed_by_another(faults, rig, fa
     assert rig.changes == [DOWN, UP]
 
 
-@regression
-async def test_a_real_success_marks_a_provider_available(faults, rig):
+async def take_both_down(faults, rig):
     faults.fail(rig.primary)
     faults.fail(rig.backup)
     with pytest.raises(APIError):
         await rig.request()
     await settle()
+
+
+@regression
+async def test_a_real_success_marks_a_provider_available(faults, rig):
+    await take_both_down(faults, rig)
     faults.recover(rig.backup)
     assert await rig.request()
     assert rig.changes == [DOWN, ("backup", False), ("backup", True)]
@@ -71,11 +75,7 @@ async def test_a_real_success_marks_a_provider_available(faults, rig):
 
 @regression
 async def test_a_backup_that_is_down_is_probed_while_the_primary_serves(faults, rig):
-    faults.fail(rig.primary)
-    faults.fail(rig.backup)
-    with pytest.raises(APIError):
-        await rig.request()
-    await settle()
+    await take_both_down(faults, rig)
     faults.recover()
     assert await rig.request()
     await settle()

@@ -1,6 +1,5 @@
 """Prints what happens, and when, in several healthy closes. Run with the fix off and on."""
 
-import asyncio
 import json
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from livekit.plugins.faults import Faults, run
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from support import now, settle
+from teardown.contract import hang_up
 from teardown.sites import Phone, calls
 
 SCENES = {
@@ -47,10 +47,7 @@ async def trace(moves, drain, options):
     for move in moves:
         await move(phone)
     await settle(0.25)
-    if drain:
-        phone.session.shutdown(drain=True)
-        await asyncio.sleep(0)
-    await phone.session.aclose()
+    await hang_up(phone.session, drain=drain)
     note("returned")
     return log
 

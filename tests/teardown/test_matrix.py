@@ -83,29 +83,28 @@ def assert_blamed(phone, site, caplog):
         assert site.blamed in warning.getMessage()
 
 
-@each_site(set(SITES) - CANCELLED)
-async def test_hangs(faults, site, caplog):
-    faults.hang(site.point)
+async def assert_closes_around(faults, site, caplog, *, tasks_left):
     phone = await arrive(faults, site)
     await close(phone, site)
     await settle(0.01)
     assert len(phone.closes) == 1
     assert_only_the_faulty_is_open(faults, site)
-    assert_no_tasks_but(0, faults, site)
+    assert_no_tasks_but(tasks_left, faults, site)
     assert_blamed(phone, site, caplog)
+    return phone
+
+
+@each_site(set(SITES) - CANCELLED)
+async def test_hangs(faults, site, caplog):
+    faults.hang(site.point)
+    phone = await assert_closes_around(faults, site, caplog, tasks_left=0)
     await retry_finishes(phone, site)
 
 
 @each_site(set(SITES) - {"turn detector"})
 async def test_swallows_cancellation(faults, site, caplog):
     faults.swallow_cancellation(site.point, times=1)
-    phone = await arrive(faults, site)
-    await close(phone, site)
-    await settle(0.01)
-    assert len(phone.closes) == 1
-    assert_only_the_faulty_is_open(faults, site)
-    assert_no_tasks_but(1, faults, site)
-    assert_blamed(phone, site, caplog)
+    phone = await assert_closes_around(faults, site, caplog, tasks_left=1)
     if REPORTS:
         stuck = [step for step in close_report(phone.session).steps if step.outcome == "stuck"]
         assert bool(stuck) == bool(other_tasks())
