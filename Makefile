@@ -11,13 +11,13 @@ BIN := $(VENV)/bin
 UV := .tools/bin/uv
 FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
-PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|uvloop)==',cat) constraints.txt
+PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|sentry-sdk|uvloop)==',cat) constraints.txt
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
-.PHONY: lint types bench env lock
+.PHONY: test-seams changes lint types bench env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -42,6 +42,14 @@ test-plugins:
 	$(MAKE) --no-print-directory test UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia \
 		ARGS="tests/plugins $(ARGS)"
 
+# Many small edits to a copy of upstream, each of which must be harmless or noticed.
+test-seams: env
+	$(BIN)/pytest tests/seams $(ARGS)
+
+# What has changed under the fixes in UPSTREAM, since the newest tested release or the one in ARGS.
+changes: env
+	@$(BIN)/python .ci/changes.py $(UV) $(ARGS)
+
 # Installs into new environments, so it needs the package index.
 test-installs: env
 	UV=$(abspath $(UV)) $(BIN)/pytest tests/installs $(ARGS)
@@ -63,10 +71,10 @@ bench: env
 
 env: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt | $(UV)
+$(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt .ci/placeholders.py | $(UV)
 	$(UV) venv --quiet --clear --python $(or $(PYTHON),python3) $(VENV)
 	$(PINS) > $(VENV)/constraints.txt
-	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c $(VENV)/constraints.txt \
+	python3 .ci/install.py $(UV) $(BIN)/python --compile-bytecode -c $(VENV)/constraints.txt \
 		--group dev -e '.[$(or $(EXTRAS),mcp)]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
 	touch $@
 

@@ -9,10 +9,13 @@ import os
 import subprocess
 import sys
 
+import install
+
 RELEASES = [
     *(f"1.6.{n}" for n in range(4, 11)),
     *(f"1.7.{n}" for n in range(2)),
     *(f"1.8.{n}" for n in range(11)),
+    "1.9.0",
 ]
 
 
@@ -25,8 +28,8 @@ def python(*args, disable=""):
 
 
 def column(uv, release):
-    install = [uv, "pip", "install", "--quiet", "--python", sys.executable]
-    subprocess.run([*install, f"livekit-agents[mcp]=={release}"], check=True)
+    if install.main(uv, sys.executable, "livekit-agents[mcp]", f"livekit-agents=={release}"):
+        sys.exit(f"{release} could not be installed")
     status = python("-m", "livekit_hardened", "--json")
     checks = {
         "status": status,

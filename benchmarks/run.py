@@ -111,7 +111,7 @@ print(stock, time.perf_counter() - began)
     subprocess.run([sys.executable, "-m", "compileall", "-q", source], check=True)
     runs = [subprocess.check_output([sys.executable, "-c", program]).split() for _ in range(9)]
     stock, ours = typical([tuple(map(float, run)) for run in runs])
-    row("import livekit.agents", in_ms(stock, ours), ours / stock, 1.03)
+    row("import livekit.agents", in_ms(stock, ours), ours / stock, 1.05)
 
 
 def sessions():

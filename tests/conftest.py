@@ -60,6 +60,15 @@ def pytest_unconfigure():
     logging.disable()  # or asyncio logs the tests' scripted failures as the process exits
 
 
+@pytest.fixture(autouse=True)
+def no_internal_errors(request, caplog):
+    """Our own bugs are logged and survived, so without this a test would pass over them."""
+    yield
+    if not request.node.get_closest_marker("own_bug"):
+        logged = [record.getMessage() for record in caplog.get_records("call")]
+        assert [message for message in logged if message.startswith("internal error")] == []
+
+
 @pytest.fixture
 def faults():
     return Faults()

@@ -1,9 +1,9 @@
 """Reliability fixes for livekit-agents. Installing the package applies them."""
 
-from .cleanup.budgets import TeardownBudget
-from .cleanup.report import CloseReport, Location, StepReport
+from .aio.report import CloseReport, Location, StepReport
+from .budgets import TeardownBudget
+from .call.api import close_report, set_teardown_budget
 from .registry import FixStatus, install, status
-from .sessions import close_report, set_teardown_budget
 
 __all__ = [
     "CloseReport",

@@ -1,67 +1,162 @@
-"""All-or-nothing changes to upstream's classes and modules."""
+"""All-or-nothing changes to upstream's classes and modules, and our state on its objects."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .seams import Seams
+from .settings import logger
 
 Original = Callable[..., Any]
 """The function being wrapped, which a wrapper receives as its first argument."""
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 
-class MissingSeam(Exception):
-    """Upstream lacks something that a fix relies on."""
+class _Layer(NamedTuple):
+    wrapper: Callable[..., Any]
+    bare: bool
+    outermost: bool
 
 
-class Patch:
+class _Method:
+    """One patched method. It comes out the same whichever fix is applied first."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._upstream = self._body = _own_or_inherited(owner, name)
+        self.layers: list[_Layer] = []
+
+    def replace_body(self, body: Callable[..., Any]) -> None:
+        self._body = functools.wraps(self._upstream)(body)
+        self._install()
+
+    def add(self, layer: _Layer) -> None:
+        self.layers.append(layer)
+        self._install()
+
+    def _install(self) -> None:
+        function = self._body
+        for layer in sorted(self.layers, key=lambda layer: layer.outermost):
+            function = _route(function, layer.wrapper, bare=layer.bare)
+        setattr(self._owner, self._name, function)
+
+
+_methods: dict[tuple[Any, str], _Method] = {}
+_applied_parts: set[Callable[[Patch], None]] = set()
+
+
+def _method(owner: Any, name: str) -> _Method:
+    if (owner, name) not in _methods:
+        _methods[owner, name] = _Method(owner, name)
+    return _methods[owner, name]
+
+
+class Patch(Seams):
     """Collects a fix's changes and checks their seams. Nothing changes before `commit`."""
 
     def __init__(self) -> None:
-        self._changes: list[Callable[[], None]] = []
+        super().__init__()
+        self._changes: list[Callable[[], object]] = []
 
-    def require(self, owner: Any, *names: str) -> None:
-        """Check for attributes of a class or module, or ones that the class's `__init__` sets."""
-        fields = {
-            name
-            for cls in getattr(owner, "__mro__", ())
-            if inspect.isfunction(init := inspect.unwrap(cls.__init__))
-            for name in init.__code__.co_names
-        }
-        for name in names:
-            if name not in fields and not hasattr(owner, name):
-                raise MissingSeam(f"{owner.__name__}.{name} not found")
+    def include(self, part: Callable[[Patch], None]) -> None:
+        """Plan something that several fixes share. The first to commit applies it."""
+        if part not in _applied_parts:
+            part(self)
+            self._changes.append(lambda: _applied_parts.add(part))
 
-    def replace(self, owner: Any, name: str, value: object) -> None:
+    def assign(self, owner: Any, name: str, value: object) -> None:
         self.require(owner, name)
         self._changes.append(lambda: setattr(owner, name, value))
 
-    def wrap(self, owner: Any, name: str, *, bare: bool = False) -> Callable[[_F], _F]:
-        """Decorator: calls to `owner.name(...)` go to `wrapper(original, ...)`.
+    def replace(self, owner: Any, name: str, body: Callable[..., Any]) -> None:
+        """The last resort: put `body` in the method's place, under any wrappers."""
+        self.knows_body(owner, name)
+        self._changes.append(lambda: _method(owner, name).replace_body(body))
+
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        wrapper: Callable[..., Any],
+        *,
+        bare: bool = False,
+        outermost: bool = False,
+    ) -> None:
+        """Send calls of `owner.name(...)` to `wrapper(original, ...)`.
 
         A `bare` coroutine is returned, not awaited in a frame that every chunk would pass through.
         The method then no longer looks async to `inspect`, so this is for private ones.
+        An `outermost` wrapper goes around those of other fixes.
         """
-        if not callable(getattr(owner, name, None)):
-            raise MissingSeam(f"{owner.__name__}.{name} not found")
+        self.fits(owner, name, wrapper, skip=1)
+        self._add(owner, name, _Layer(wrapper, bare, outermost))
 
-        def add(wrapper: _F) -> _F:
-            self._changes.append(lambda: wrap(owner, name, wrapper, bare=bare))
-            return wrapper
+    def before(self, owner: Any, name: str, note: Callable[..., object]) -> None:
+        """Call `note` with the method's arguments first. An error in it costs the call nothing."""
 
-        return add
+        def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                note(*args, **kwargs)
+            except Exception:
+                log_own_error(name)
+            return original(*args, **kwargs)
+
+        self.fits(owner, name, note, skip=0)
+        self._add(owner, name, _Layer(wrapper, False, False))
+
+    def after(self, owner: Any, name: str, note: Callable[..., object]) -> None:
+        """Like `before`, once a plain method has returned."""
+
+        def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            try:
+                note(*args, **kwargs)
+            except Exception:
+                log_own_error(name)
+            return result
+
+        self.fits(owner, name, note, skip=0)
+        is_async = inspect.iscoroutinefunction(getattr(owner, name, None))
+        self.check(not is_async, f"{owner.__name__}.{name} is now async")
+        self._add(owner, name, _Layer(wrapper, False, False))
 
     def commit(self) -> None:
         for change in self._changes:
             change()
 
+    def _add(self, owner: Any, name: str, layer: _Layer) -> None:
+        self._changes.append(lambda: _method(owner, name).add(layer))
 
-def attached(field: str, create: Callable[[Any], _T]) -> Callable[[Any], _T]:
+
+def log_own_error(place: str) -> None:
+    """For an `except` block around our bookkeeping, which must never end a call."""
+    logger.exception("internal error in livekit-agents-hardened, in %s; carrying on", place)
+
+
+class Slot(Generic[_T]):
+    """A typed place for our state on upstream's objects, and on tasks."""
+
+    def __init__(self, name: str) -> None:
+        self.field = f"_hardened_{name}"
+
+    def get(self, owner: object) -> _T | None:
+        return getattr(owner, self.field, None)
+
+    def set(self, owner: object, state: _T) -> _T:
+        object.__setattr__(owner, self.field, state)  # past any __setattr__ of a user's subclass
+        return state
+
+    def clear(self, owner: object) -> None:
+        object.__setattr__(owner, self.field, None)
+
+
+def attached(name: str, create: Callable[[Any], _T]) -> Callable[[Any], _T]:
     """The function that gives a fix's state for an upstream object, made on first use."""
+    field = Slot(name).field
 
     def state_of(owner: Any) -> _T:
         state: _T | None = vars(owner).get(field)
@@ -72,28 +167,38 @@ def attached(field: str, create: Callable[[Any], _T]) -> Callable[[Any], _T]:
     return state_of
 
 
-def wrap_outermost(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
+_wrapped_for = Slot[type]("class")
+
+
+def wrap_subclass(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
     """Wrap a method of a class met at run time, once, and not for subclasses calling `super()`."""
-    if getattr(getattr(cls, name), "_hardened_class", None) is cls:
+    if _wrapped_for.get(getattr(cls, name)) is cls:
         return
 
-    def outermost(original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
+    def for_this_class(original: Original, self: object, /, *args: Any, **kwargs: Any) -> Any:
         if type(self) is cls:
             return wrapper(original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
-    wrap(cls, name, outermost)
-    getattr(cls, name)._hardened_class = cls
+    function = _route(_own_or_inherited(cls, name), for_this_class)
+    _wrapped_for.set(function, cls)
+    setattr(cls, name, function)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, bare: bool = False) -> None:
-    """Route `owner.name` through `wrapper` now, keeping its name, signature and async nature."""
+def _own_or_inherited(owner: Any, name: str) -> Any:
+    """An inherited method is looked up at each call, since its class may be patched later."""
     current = getattr(owner, name)
+    if name in vars(owner):
+        return current
 
-    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def inherited(_: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
-    original = current if name in vars(owner) else inherited
+    return _route(current, inherited)
+
+
+def _route(original: Original, wrapper: Callable[..., Any], *, bare: bool = False) -> Any:
+    """A function with the name, signature and async nature of `original` that calls `wrapper`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
@@ -101,5 +206,5 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *, bare: bool = Fal
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await wrapper(original, *args, **kwargs)
 
-    chosen = call_async if inspect.iscoroutinefunction(current) and not bare else call
-    setattr(owner, name, functools.wraps(current)(chosen))
+    chosen = call_async if inspect.iscoroutinefunction(original) and not bare else call
+    return functools.wraps(original)(chosen)

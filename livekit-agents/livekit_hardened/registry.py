@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import importlib
-import re
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 from . import settings
 from .patching import Patch
+from .seams import parse_release
 
-OLDEST_TESTED, NEWEST_TESTED = "1.6.4", "1.8.10"
+OLDEST_TESTED, NEWEST_TESTED = "1.6.4", "1.9.0"
 
 State = Literal["active", "already upstream", "disabled", "unavailable"]
 
@@ -39,27 +39,34 @@ _FIXES = (
     _Fix("tagger", "tagger", "one outcome, and a reason only with its outcome"),
     _Fix("event_emitter", "event_emitter", "every handler runs, in order", package="livekit.rtc"),
     _Fix("speech_id", "speech_id", "every metrics handler sees speech_id"),
-    # In this order: each of the three TTS fixes wraps what the one before it has made.
-    _Fix("tts_audio", "fallback.tts_audio", "TTS failover keeps flushes, takes and channels"),
-    _Fix("tts_failover", "fallback.tts_failover", "TTS silence fails over; true availability"),
-    _Fix("tts_recovery", "fallback.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
-    _Fix("stt_failover", "fallback.stt_failover", "STT failover loses no audio; probes redial"),
-    _Fix("llm_failover", "fallback.llm_failover", "LLM silence fails over; true availability"),
+    _Fix("tts_audio", "failover.tts_audio", "TTS failover keeps flushes, retries and channels"),
+    _Fix("tts_failover", "failover.tts_failover", "TTS silence fails over; true availability"),
+    _Fix("tts_recovery", "failover.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
+    _Fix("stt_failover", "failover.stt_failover", "STT failover loses no audio; probes redial"),
+    _Fix("llm_failover", "failover.llm_failover", "LLM silence fails over; true availability"),
     _Fix(
         "realtime_failover",
-        "fallback.realtime_failover",
+        "failover.realtime_failover",
         "a swap ends on a live model, in bounded time",
         offered_from="1.6.5",
     ),
-    _Fix("stt_stream_adapter", "fallback.stt_stream_adapter", "usage and retries count once"),
-    _Fix("connection_pool", "fallback.connection_pool", "no socket blocks or outlives the pool"),
-    _Fix("teardown", "session", "a session's close is bounded and retryable"),
+    _Fix(
+        "decision_failover",
+        "failover.decision_failover",
+        "a stuck decision model fails over; its probes end",
+        offered_from="1.9.0",
+    ),
+    _Fix("stt_stream_adapter", "stt_stream_adapter", "usage and retries count once"),
+    _Fix("connection_pool", "connection_pool", "no socket blocks or outlives the pool"),
+    _Fix("teardown", "teardown", "a session's close is bounded and retryable"),
     _Fix("job", "job", "a job that ends delivers everything, and exits"),
     _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
     _Fix("startup_log", "startup_log", "the worker logs the state of the fixes"),
 )
 
 _states: dict[str, FixStatus] = {}
+checked_names: dict[str, list[tuple[Any, str]]] = {}
+"""What each fix looked for in upstream, for `make changes`."""
 
 
 def install() -> None:
@@ -85,7 +92,7 @@ def apply(package: ModuleType) -> None:
     """Apply the fixes for an upstream package that has finished importing."""
     release = getattr(package, "__version__", "unknown")
     if package.__name__ == "livekit.agents" and not (
-        _parse(OLDEST_TESTED) <= _parse(release) <= _parse(NEWEST_TESTED)
+        parse_release(OLDEST_TESTED) <= parse_release(release) <= parse_release(NEWEST_TESTED)
     ):
         settings.warn(
             f"livekit-agents {release} is untested: livekit-agents-hardened supports "
@@ -102,14 +109,17 @@ def apply(package: ModuleType) -> None:
         state = _states[fix.name]
         if state.needed and state.state == "unavailable":
             settings.warn(f"the {fix.name} fix is skipped: {state.reason}")
+    if package.__name__ == "livekit.agents":
+        states = [f for fix in _FIXES if (f := _states.get(fix.name))]
+        settings.note_fixes(release, [(fix.name, fix.state) for fix in states])
 
 
 def _apply(fix: _Fix, release: str, *, disabled: bool) -> FixStatus:
-    if fix.fixed_in and _parse(release) >= _parse(fix.fixed_in):
+    if fix.fixed_in and parse_release(release) >= parse_release(fix.fixed_in):
         return FixStatus(fix.name, "already upstream", f"fixed in {fix.fixed_in}", needed=False)
     if disabled:
         return FixStatus(fix.name, "disabled", f"by {settings.DISABLE}")
-    if fix.offered_from and _parse(release) < _parse(fix.offered_from):
+    if fix.offered_from and parse_release(release) < parse_release(fix.offered_from):
         reason = f"not offered before {fix.offered_from}"
         return FixStatus(fix.name, "unavailable", reason, needed=False)
 
@@ -117,10 +127,9 @@ def _apply(fix: _Fix, release: str, *, disabled: bool) -> FixStatus:
     try:
         importlib.import_module(f"{__package__}.fixes.{fix.module}").plan(patch)
     except Exception as error:  # upstream has changed; the application's import must survive it
-        return FixStatus(fix.name, "unavailable", f"{type(error).__name__}: {error}")
+        patch.problems.append(f"{type(error).__name__}: {error}")
+    checked_names[fix.name] = patch.names
+    if patch.problems:
+        return FixStatus(fix.name, "unavailable", "; ".join(dict.fromkeys(patch.problems)))
     patch.commit()
     return FixStatus(fix.name, "active", fix.guarantee)
-
-
-def _parse(release: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", release)[:3])

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from .cleanup.budgets import DEFAULT_CLOSE, DEFAULT_DRAIN, TeardownBudget
+from .budgets import DEFAULT_CLOSE, DEFAULT_DRAIN, TeardownBudget
 
 DRAIN_TIMEOUT = "LIVEKIT_HARDENED_DRAIN_TIMEOUT"
 CLOSE_TIMEOUT = "LIVEKIT_HARDENED_CLOSE_TIMEOUT"
@@ -21,6 +21,7 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 logger = logging.getLogger("livekit.agents.hardened")
 
 _warned: set[str] = set()
+_fixes = ""
 
 
 class HardeningError(RuntimeError):
@@ -41,6 +42,20 @@ def check() -> None:
     if _read(STRICT) not in _ON + _OFF:
         _reject(STRICT, "1 or 0, true or false, yes or no, on or off", "using 0")
     default_budget(may_raise=True)
+
+
+def note_fixes(release: str, states: Sequence[tuple[str, str]]) -> None:
+    """Keep each fix's name and state for `log_fixes`."""
+    global _fixes
+    by_state: dict[str, list[str]] = {}
+    for name, state in states:
+        by_state.setdefault(state, []).append(name)
+    lists = "; ".join(f"{state}: {', '.join(names)}" for state, names in by_state.items())
+    _fixes = f"livekit-agents-hardened on livekit-agents {release}; {lists}"
+
+
+def log_fixes() -> None:
+    logger.info("%s", _fixes)
 
 
 def default_budget(*, may_raise: bool = False) -> TeardownBudget:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from livekit.agents.telemetry import tracer
 from opentelemetry import metrics, trace
 
-from .cleanup.ledger import Step
-from .cleanup.report import CloseReport
+from .aio.ledger import Step
+from .aio.report import CloseReport
 from .settings import logger
 
 _meter = metrics.get_meter("livekit-agents-hardened")

@@ -130,12 +130,12 @@ def test_strict_mode_turns_a_warning_into_an_error():
 CHANGED_UPSTREAM = """
     import livekit.agents, livekit_hardened, runpy
     from livekit.agents.voice import io
-    livekit.agents.__version__ = "1.99.0rc1"
+    livekit_hardened.registry.NEWEST_TESTED = "1.6.3"
     del io.AudioOutput.on_playback_finished  # the last seam that the teardown fix checks
-    stock = livekit.agents.AgentSession._aclose_impl
+    stock = livekit.agents.AgentSession.emit
     livekit_hardened.install()
     livekit_hardened.install()
-    print("untouched:", livekit.agents.AgentSession._aclose_impl is stock)
+    print("untouched:", livekit.agents.AgentSession.emit is stock)
     runpy.run_module("livekit_hardened", run_name="__main__")
 """
 
@@ -149,13 +149,13 @@ def test_a_missing_seam_skips_that_fix_whole_and_an_untested_release_warns():
         "unavailable",
         "active",
     )
-    assert result.stderr.count("1.99.0rc1 is untested") == 1
+    assert result.stderr.count(" is untested") == 1
     assert result.stderr.count("teardown fix is skipped") == 1
     assert "AudioOutput.on_playback_finished" in result.stderr
 
 
-@pytest.mark.parametrize("release", ["1.99.0rc1", "1.8.10"])
-def test_strict_mode_refuses_a_changed_upstream(release):
-    result = run(NO_HOOK, CHANGED_UPSTREAM.replace("1.99.0rc1", release), STRICT="1")
+@pytest.mark.parametrize("newest_tested", ["1.6.3", "1.99"])
+def test_strict_mode_refuses_a_changed_upstream(newest_tested):
+    result = run(NO_HOOK, CHANGED_UPSTREAM.replace("1.6.3", newest_tested), STRICT="1")
     assert "HardeningError" in result.stderr
     assert "untouched" not in result.stdout

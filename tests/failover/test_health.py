@@ -314,3 +314,37 @@ async def test_random_outages_recoveries_requests_and_closes(faults, rig, seed, 
         assert closed or states[-1:] != [False]
     await rig.adapter.aclose()
     assert (other_tasks(), faults.still_open, our_logs(caplog, 30)) == (set(), [], [])
+
+
+@pytest.mark.parametrize("kind", ["tts", "llm"])
+async def test_a_closing_session_starts_no_probe(faults, kind):
+    rig = Rig(faults, kind, "stream" if kind == "tts" else "request")
+    session = fakes.offline_session(faults, **{kind: rig.adapter}, stt=None)
+    await session.start(Agent(instructions=""))
+    faults.fail(rig.primary)
+    session.generate_reply(user_input="hello")
+    session.shutdown()
+    await settle(10)
+    assert (faults.visits(rig.primary), faults.visits(rig.backup)) == (1, 1)
+
+
+@pytest.mark.skipif(before("1.9.0"), reason="added in 1.9.0")
+async def test_a_probes_notices_are_not_passed_on(faults):
+    rig = Rig(faults, "tts", "stream")
+    notices = events(rig.adapter, "fallback_activated")
+
+    async def give_notice():
+        await settle(1)
+        rig.providers[0].emit("fallback_activated", "notice")
+        await settle(5)
+
+    async def fail_once():
+        faults.call(rig.primary, give_notice)
+        raise RuntimeError("down")
+
+    faults.call(rig.primary, fail_once)
+    faults.fail(rig.backup)
+    with pytest.raises(APIError):
+        await rig.request()
+    assert await rig.request()  # with all down it goes to the primary, beside the probe
+    assert (faults.visits(rig.primary), notices) == (3, ["notice"])

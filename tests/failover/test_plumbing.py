@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import logging
 
 import pytest
 from livekit.agents import APIConnectionError, APIConnectOptions, stt, utils
 from livekit.plugins import faults as fakes
 
-from support import ends_within, events, other_tasks, reached, settle
+from support import ends_within, events, other_tasks, our_logs, reached, settle
 
 regression = pytest.mark.regression
 
@@ -36,7 +37,26 @@ async def test_a_dead_socket_that_hangs_on_close_blocks_nothing(faults, fault, c
     assert await ends_within(0.1, pool.get(timeout=1)) == 1
     await ends_within(5.1, pool.aclose())
     assert faults.still_open == ["socket"]
+    assert len(other_tasks()) == 1
+    await settle(60)
     assert len(other_tasks()) == (fault != "hang")
+    [warning] = our_logs(caplog, logging.WARNING)
+    assert "close of a pooled connection did not finish in time" in warning.getMessage()
+
+
+@pytest.mark.parametrize("budget", ["0", "5"])
+@pytest.mark.parametrize("seconds", [0.2, 30])
+async def test_a_slow_socket_closes_whatever_the_sessions_budget(
+    faults, monkeypatch, budget, seconds
+):
+    monkeypatch.setenv("LIVEKIT_HARDENED_CLOSE_TIMEOUT", budget)
+    pool = pool_of(faults)
+    faults.delay("close", seconds)
+    pool.remove(await pool.get(timeout=1))
+    await pool.get(timeout=1)
+    await pool.aclose()
+    await settle(seconds)
+    assert (faults.visits("close"), faults.still_open) == (2, [])
 
 
 @regression

@@ -12,7 +12,7 @@ from livekit.agents.voice.amd import AMD
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
-from support import events, reached, settle
+from support import before, events, reached, settle
 from teardown.parts import MCPServer, job_context
 
 LONG_REPLY = " ".join(["word"] * 20)
@@ -162,7 +162,10 @@ class Phone:
         await settle(0.1)
 
     async def detect_machines(self):
-        await AMD(self.session, suppress_compatibility_warning=True).__aenter__()
+        options = {"suppress_compatibility_warning": True}
+        if not before("1.9.0"):  # its default models would dial LiveKit Cloud
+            options = {"llm": self.session.llm, "stt": fakes.STT(self.faults, name="amd_stt")}
+        await AMD(self.session, **options).__aenter__()
 
     async def connect_mcp(self):
         self.session.tools.append(mcp.MCPToolset(id="mcp", mcp_server=MCPServer(self.faults)))

@@ -109,6 +109,20 @@ async def test_an_unrecoverable_error_is_bounded(faults):
     assert faults.still_open == []
 
 
+async def test_a_close_for_an_error_does_not_count_itself_as_work(faults):
+    faults.fail("llm.request", APIConnectionError(retryable=False))
+    limits = SessionConnectOptions(max_unrecoverable_errors=0)
+    session = offline_session(faults, conn_options=limits)
+    await session.start(Caller(faults))
+    faults.delay("agent.on_exit", 1)
+    session.generate_reply(user_input="hello")
+    await reached(faults, "agent.on_exit")
+    closing = session._closing_task  # applications await it, for want of a public way
+    await settle(5)
+    assert closing.done()
+    assert not closing.cancelled()
+
+
 @regression
 async def test_cancelling_a_stuck_close_and_calling_again_finishes_it(faults):
     phone = await stuck_in_a_tool(faults)

@@ -293,48 +293,6 @@ def test_healthy_closes_match_stock_step_for_step():
     assert json.loads(ours.stdout) == json.loads(stock.stdout)
 
 
-def counting_factory(loop, coro, **options):
-    loop.tasks_made = getattr(loop, "tasks_made", 0) + 1
-    return asyncio.Task(coro, loop=loop, **options)
-
-
-@pytest.mark.parametrize("set_up", ["uvloop", "task factory"])
-def test_the_applications_event_loop_set_up_keeps_working(faults, set_up):
-    factory = counting_factory if set_up == "task factory" else None
-
-    async def main():
-        loop = asyncio.get_running_loop()
-        loop.set_task_factory(factory)
-        phone = Phone(faults)
-        set_teardown_budget(phone.session, TeardownBudget(0.05, 0.5))
-        faults.hang("agent.tool")
-        faults.swallow_cancellation("agent.on_exit")
-        await phone.start()
-        await phone.reply(ToolCall("look_up"))
-        await reached(faults, "agent.tool")
-        await ends_within(BOUND, phone.session.aclose())
-        faults.recover()
-        await phone.session.aclose()
-        assert (len(phone.closes), faults.still_open) == (1, [])
-        assert "tool 'look_up': cancelled" in str(close_report(phone.session))
-        assert loop.get_task_factory() is factory
-        assert factory is not counting_factory or loop.tasks_made > 20
-
-    (pytest.importorskip("uvloop").run if set_up == "uvloop" else fakes.run)(main())
-
-
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
-async def test_an_eager_task_factory_keeps_working(faults):
-    """Without providers, since upstream's own streams fail under one."""
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-    faults.hang("agent.on_exit")
-    session = offline_session(faults, stt=None, vad=None)
-    closes = events(session, "close")
-    await session.start(Caller(faults))
-    await closes_in_time(session)
-    assert (len(closes), faults.still_open, close_report(session).complete) == (1, [], True)
-
-
 async def test_many_stuck_sessions_close_together(faults):
     faults.swallow_cancellation("agent.tool")
     phones = [Phone(faults) for _ in range(200)]

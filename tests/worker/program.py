@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import livekit_hardened
-from livekit_hardened.cleanup import budgets
+from livekit_hardened import budgets
 
 
 def note(context, what, detail=None):

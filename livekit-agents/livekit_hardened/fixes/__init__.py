@@ -1,1 +1,1 @@
-"""The only code that touches upstream's internals. Each fix offers `plan(patch)`."""
+"""One defect or family each. A fix offers `plan(patch)`, and imports no other fix."""

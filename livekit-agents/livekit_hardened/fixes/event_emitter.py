@@ -7,7 +7,6 @@ Affects: the order, `livekit` before 1.1.20 (livekit-agents before 1.8.4); the r
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -52,18 +51,19 @@ def _arity(handler: _Handler) -> int:
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
 
 
-def _handlers(emitter: Any, event: object) -> _Handlers:
-    found = emitter._events.setdefault(event, _Handlers())
+def _handlers(emitter: EventEmitter[Any], event: object) -> _Handlers:
+    events: dict[object, Any] = emitter._events
+    found = events.setdefault(event, _Handlers())
     if isinstance(found, _Handlers):
         return found
-    adopted = emitter._events[event] = _Handlers()
+    adopted = events[event] = _Handlers()
     for handler in found:  # registered before install() ran
         adopted.add(handler)
     return adopted
 
 
-def _emit(self: Any, event: object, *args: Any) -> None:
-    handlers = self._events.get(event)
+def _emit(self: EventEmitter[Any], event: object, *args: Any) -> None:
+    handlers: Any = self._events.get(event)
     if not handlers:
         return
     if handlers.__class__ is not _Handlers:
@@ -86,44 +86,61 @@ def _emit(self: Any, event: object, *args: Any) -> None:
         raise type_error
 
 
+def _on(original: Original, self: EventEmitter[Any], event: object, *args: Any, **kw: Any) -> Any:
+    _handlers(self, event)
+    return original(self, event, *args, **kw)
+
+
+def _once(
+    original: Original,
+    self: EventEmitter[Any],
+    event: object,
+    callback: _Handler | None = None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    if callback is None:
+        return original(self, event, None, *more, **options)
+    if inspect.iscoroutinefunction(callback):
+        logger.error(
+            "once(%r) was given the async function %s, which will never be awaited; "
+            "call asyncio.create_task from a plain function instead",
+            event,
+            getattr(callback, "__qualname__", type(callback).__name__),
+        )
+    arity, fired = _arity(callback), False
+
+    def fire(*args: Any, **kwargs: Any) -> None:
+        nonlocal fired
+        if not fired:  # a nested emit may have run it since the outer one took its copy
+            fired = True
+            callback(*args[:arity], **kwargs)
+
+    registered = original(self, event, fire, *more, **options)
+    _handlers(self, event).once[registered] = callback
+    return registered
+
+
+def _off(
+    original: Original,
+    self: EventEmitter[Any],
+    event: object,
+    callback: _Handler,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    handlers: object = self._events.get(event)
+    if isinstance(handlers, _Handlers) and handlers.once:
+        for registered, given in handlers.once.copy().items():
+            if callback in (registered, given):
+                handlers.once.pop(registered, None)
+                original(self, event, registered, *args, **kwargs)
+    return original(self, event, callback, *args, **kwargs)
+
+
 def plan(patch: Patch) -> None:
     patch.require(EventEmitter, "_events")
-    patch.replace(EventEmitter, "emit", functools.wraps(EventEmitter.emit)(_emit))
-
-    @patch.wrap(EventEmitter, "on")
-    def on(original: Original, self: Any, event: object, callback: _Handler | None = None) -> Any:
-        _handlers(self, event)
-        return original(self, event, callback)
-
-    @patch.wrap(EventEmitter, "once")
-    def once(original: Original, self: Any, event: object, callback: _Handler | None = None) -> Any:
-        if callback is None:
-            return original(self, event)
-        if inspect.iscoroutinefunction(callback):
-            logger.error(
-                "once(%r) was given the async function %s, which will never be awaited; "
-                "call asyncio.create_task from a plain function instead",
-                event,
-                getattr(callback, "__qualname__", type(callback).__name__),
-            )
-        arity, fired = _arity(callback), False
-
-        def fire(*args: Any, **kwargs: Any) -> None:
-            nonlocal fired
-            if not fired:  # a nested emit may have run it since the outer one took its copy
-                fired = True
-                callback(*args[:arity], **kwargs)
-
-        registered = original(self, event, fire)
-        _handlers(self, event).once[registered] = callback
-        return registered
-
-    @patch.wrap(EventEmitter, "off")
-    def off(original: Original, self: Any, event: object, callback: _Handler) -> None:
-        handlers = self._events.get(event)
-        if isinstance(handlers, _Handlers) and handlers.once:
-            for registered, given in handlers.once.copy().items():
-                if callback in (registered, given):
-                    handlers.once.pop(registered, None)
-                    original(self, event, registered)
-        original(self, event, callback)
+    patch.replace(EventEmitter, "emit", _emit)
+    patch.wrap(EventEmitter, "on", _on)
+    patch.wrap(EventEmitter, "once", _once)
+    patch.wrap(EventEmitter, "off", _off)

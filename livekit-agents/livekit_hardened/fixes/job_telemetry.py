@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import logging
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
-from livekit.agents import JobExecutorType, get_job_context, job
+from livekit.agents import JobContext, JobExecutorType, JobProcess, get_job_context, job
 from livekit.agents.telemetry import traces
 
 from .. import telemetry
-from ..cleanup.budgets import EXIT_GRACE
-from ..patching import Original, Patch
+from ..budgets import EXIT_GRACE
+from ..patching import Original, Patch, attached
 
 _PROCESSORS = (
     *("BatchSpanProcessor", "BatchLogRecordProcessor"),
@@ -24,10 +25,19 @@ _PROCESSORS = (
 )
 _PER_RECORD = ("on_start", "on_end", "on_emit", "emit")
 
-_setting_up: ContextVar[Any] = ContextVar("setting_up", default=None)
+_setting_up: ContextVar[JobContext | None] = ContextVar("setting_up", default=None)
 
 
-def _thread_job() -> Any:
+@dataclass
+class _Exporters:
+    processors: list[_ForOneJob] = field(default_factory=list)
+    handlers: list[logging.Handler] = field(default_factory=list)
+
+
+_exporters = attached("exporters", lambda _: _Exporters())
+
+
+def _thread_job() -> JobContext | None:
     context = get_job_context(required=False)
     return context if context and context.proc.executor_type == JobExecutorType.THREAD else None
 
@@ -35,8 +45,9 @@ def _thread_job() -> Any:
 class _ForOneJob:
     """A processor that ignores other jobs. A provider cannot drop one, so it lets go when done."""
 
-    def __init__(self, processor: Any, context: Any) -> None:
-        self._processor, self._context = processor, context
+    def __init__(self, processor: Any, context: JobContext) -> None:
+        self._processor = processor
+        self._context: JobContext | None = context
 
     def __getattr__(self, name: str) -> Any:
         if self._processor is None or (name in _PER_RECORD and _thread_job() is not self._context):
@@ -49,10 +60,10 @@ class _ForOneJob:
             processor.shutdown()
 
 
-def _setup_cloud_tracer(original: Original, **kwargs: Any) -> None:
+def _setup_cloud_tracer(original: Original, *args: Any, **kwargs: Any) -> Any:
     token = _setting_up.set(_thread_job())
     try:
-        original(**kwargs)
+        return original(*args, **kwargs)
     finally:
         _setting_up.reset(token)
 
@@ -61,10 +72,10 @@ def _shutdown_telemetry(original: Original, *args: Any, **kwargs: Any) -> None:
     if (context := _thread_job()) is None:
         original(*args, **kwargs)
         return
-    for handler in vars(context).pop("_hardened_handlers", ()):
-        logging.getLogger().removeHandler(handler)
-    own = [processor.shutdown for processor in vars(context).pop("_hardened_processors", ())]
-    telemetry.flush(EXIT_GRACE, *own)
+    own = _exporters(context)
+    while own.handlers:
+        logging.getLogger().removeHandler(own.handlers.pop())
+    telemetry.flush(EXIT_GRACE, *(processor.shutdown for processor in own.processors))
 
 
 def _for_one_job(cls: Any) -> Any:
@@ -72,7 +83,7 @@ def _for_one_job(cls: Any) -> Any:
         processor = cls(*args, **kwargs)
         if context := _setting_up.get():
             processor = _ForOneJob(processor, context)
-            vars(context).setdefault("_hardened_processors", []).append(processor)
+            _exporters(context).processors.append(processor)
         return processor
 
     return create
@@ -83,7 +94,7 @@ def _handler_for_one_job(cls: Any) -> Any:
         handler = cls(*args, **kwargs)
         if context := _setting_up.get():
             handler.addFilter(lambda _: _thread_job() is context)
-            vars(context).setdefault("_hardened_handlers", []).append(handler)
+            _exporters(context).handlers.append(handler)
         return handler
 
     return create
@@ -91,8 +102,10 @@ def _handler_for_one_job(cls: Any) -> Any:
 
 def plan(patch: Patch) -> None:
     for name in _PROCESSORS:
-        patch.replace(traces, name, _for_one_job(getattr(traces, name)))
+        patch.assign(traces, name, _for_one_job(getattr(traces, name)))
     handler = "_TraceLevelLoggingHandler"
-    patch.replace(traces, handler, _handler_for_one_job(getattr(traces, handler)))
-    patch.wrap(job, "_setup_cloud_tracer")(_setup_cloud_tracer)
-    patch.wrap(job, "_shutdown_telemetry")(_shutdown_telemetry)
+    patch.assign(traces, handler, _handler_for_one_job(getattr(traces, handler)))
+    patch.wrap(job, "_setup_cloud_tracer", _setup_cloud_tracer)
+    patch.wrap(job, "_shutdown_telemetry", _shutdown_telemetry)
+    patch.knows_body(job, "_shutdown_telemetry")
+    patch.require(JobProcess, "executor_type")

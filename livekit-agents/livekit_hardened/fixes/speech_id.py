@@ -4,22 +4,24 @@ Guarantee: LLM and TTS metrics carry their turn's `speech_id` before any handler
 Affects: every supported release.
 """
 
-from typing import Any
-
 from livekit.agents import llm, metrics, tts
+from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
-from ..patching import Original, Patch
+from ..patching import Patch
+
+_METRICS = (metrics.LLMMetrics, metrics.TTSMetrics)
 
 
-def _emit(original: Original, self: Any, event: str, *args: Any) -> None:
+def _stamp(self: object, event: str, *args: object, **_: object) -> None:
     if event == "metrics_collected" and (speech := _SpeechHandleContextVar.get(None)):
         for arg in args:
-            if isinstance(arg, (metrics.LLMMetrics, metrics.TTSMetrics)) and arg.speech_id is None:
+            if isinstance(arg, _METRICS) and arg.speech_id is None:
                 arg.speech_id = speech.id
-    original(self, event, *args)
 
 
 def plan(patch: Patch) -> None:
-    for provider in (llm.LLM, tts.TTS):
-        patch.wrap(provider, "emit")(_emit)
+    patch.require(SpeechHandle, "id")
+    for provider, kind in zip((llm.LLM, tts.TTS), _METRICS, strict=True):
+        patch.require(kind, "speech_id")
+        patch.before(provider, "emit", _stamp)

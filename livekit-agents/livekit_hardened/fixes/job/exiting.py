@@ -12,11 +12,12 @@ from typing import Any
 from livekit.agents import JobExecutorType
 from livekit.agents.ipc import job_proc_executor, job_proc_lazy_main, proc_client
 
-from ... import telemetry
-from ...cleanup import budgets, reaping
-from ...cleanup.report import Location
-from ...cleanup.stacks import waiting_at
+from ... import budgets, telemetry
+from ...aio import reaping
+from ...aio.report import Location
+from ...aio.stacks import name_of, waiting_at
 from ...patching import Patch
+from ...seams import source_of, upstream_is_at_least
 from ...settings import logger
 from . import supervisor
 from .shutdown import Shutdown
@@ -25,7 +26,7 @@ from .shutdown import Shutdown
 _job = threading.local()
 
 
-async def finish(job_proc: Any, shutdown: Shutdown) -> None:
+async def finish(job_proc: job_proc_lazy_main._JobProc, shutdown: Shutdown) -> None:
     loop = asyncio.get_running_loop()
     _job.shutdown = shutdown
 
@@ -70,7 +71,7 @@ async def _wait_for_last_tasks(cancelled_at: dict[asyncio.Task[Any], Location | 
             break
         await asyncio.wait(alive, timeout=budgets.REPEAT)
     for task in alive:
-        name = f"task {task.get_name()}"
+        name = f"task {name_of(task)}"
         logger.error("job shutdown: %s did not end when cancelled, at %s", name, waiting_at(task))
         reaping.hold(task, name)
 
@@ -83,15 +84,19 @@ class _Asyncio:
 
 
 def plan(patch: Patch) -> None:
-    patch.replace(proc_client, "asyncio", _Asyncio())
+    if upstream_is_at_least("1.8.6"):
+        patch.uses(proc_client._ProcClient, "run", "asyncio", "gather")
+    # Ours is only for that one wait.
+    patch.check(source_of(proc_client).count("gather(") <= 1, "proc_client has another gather")
+    patch.assign(proc_client, "asyncio", _Asyncio())
     original = job_proc_lazy_main.proc_main
 
     @functools.wraps(original)
-    def proc_main(args: Any) -> None:
-        original(args)
+    def proc_main(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
         if hasattr(_job, "shutdown") and _job.shutdown.crashed:
             raise SystemExit(1)
 
     # Both names: pickle looks the function up in the one, and checks it against the other.
-    patch.replace(job_proc_lazy_main, "proc_main", proc_main)
-    patch.replace(job_proc_executor, "proc_main", proc_main)
+    patch.assign(job_proc_lazy_main, "proc_main", proc_main)
+    patch.assign(job_proc_executor, "proc_main", proc_main)

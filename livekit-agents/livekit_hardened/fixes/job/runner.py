@@ -11,22 +11,29 @@ from typing import Any
 from livekit import rtc
 from livekit.agents import AgentSession, JobContext, get_job_context
 from livekit.agents.ipc import job_proc_lazy_main as upstream
+from livekit.agents.voice.recorder_io import RecorderIO
+from livekit.agents.voice.remote_session import SessionHost
 
-from ...patching import Original, Patch
+from ...call.call import call_of
+from ...patching import Original, Patch, Slot
+from ...seams import upstream_is_at_least
 from ...settings import logger
-from ..session.call import call_of
 from . import exiting, supervisor
 from .shutdown import Shutdown, in_sequence
 
+_shutdown = Slot[Shutdown]("shutdown")  # on the job's runner, and on its context
 
-async def _entrypoint(original: Original, self: Any, messages: Any) -> None:
-    shutdown = self._hardened_shutdown = Shutdown(self._session_end_timeout)
+
+async def _entrypoint(
+    original: Original, self: upstream._JobProc, cch: AsyncIterator[Any], *args: Any, **kwargs: Any
+) -> None:
+    shutdown = _shutdown.set(self, Shutdown(self._session_end_timeout))
     entrypoint, session_end = self._job_entrypoint_fnc, self._session_end_fnc
 
     @functools.wraps(entrypoint)
-    async def run_entrypoint(context: Any) -> None:
+    async def run_entrypoint(*args: Any, **kwargs: Any) -> None:
         try:
-            await shutdown.run_entrypoint(functools.partial(entrypoint, context))
+            await shutdown.run_entrypoint(functools.partial(entrypoint, *args, **kwargs))
         except Exception:
             # As in 1.9.0, an error while unwinding does not fail a job that had ended already.
             shutdown.crashed = not self._shutdown_fut.done()
@@ -36,31 +43,32 @@ async def _entrypoint(original: Original, self: Any, messages: Any) -> None:
     if session_end is not None:
 
         @functools.wraps(session_end)
-        async def run_session_end(context: Any) -> None:
-            await shutdown.run_session_end(functools.partial(session_end, context))
+        async def run_session_end(*args: Any, **kwargs: Any) -> None:
+            await shutdown.run_session_end(functools.partial(session_end, *args, **kwargs))
 
         self._session_end_fnc = run_session_end
 
     async def watch_requests() -> AsyncIterator[Any]:
-        async for message in messages:
+        async for message in cch:
             if terms := supervisor.terms_of(message):
                 shutdown.note_request(terms.window, hurry=terms.hurry)
             yield message
 
-    await original(self, watch_requests())
+    await original(self, watch_requests(), *args, **kwargs)
 
 
-async def _run_job_task(original: Original, self: Any) -> None:
-    shutdown = self._job_ctx._hardened_shutdown = self._hardened_shutdown
-    in_sequence.set(shutdown)
+async def _run_job_task(original: Original, self: upstream._JobProc, *args: Any, **kw: Any) -> None:
+    shutdown = _shutdown.get(self)
+    assert shutdown is not None
+    in_sequence.set(_shutdown.set(self._job_ctx, shutdown))
     try:
-        await original(self)
+        await original(self, *args, **kw)
     finally:
         await exiting.finish(self, shutdown)
 
 
-async def _start(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    shutdown = getattr(get_job_context(required=False), "_hardened_shutdown", None)
+async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+    shutdown = _shutdown.get(get_job_context(required=False))
     if not isinstance(shutdown, Shutdown):
         return await original(self, *args, **kwargs)
     shutdown.note_session(self)
@@ -70,40 +78,47 @@ async def _start(original: Original, self: Any, *args: Any, **kwargs: Any) -> An
         shutdown.note_session(self)  # the deadlines apply to the call that start() has begun
 
 
-async def _aclose(original: Original, self: Any) -> None:
+async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> None:
     if shutdown := in_sequence.get():
         await shutdown.close_sessions(upstream._SESSION_ACLOSE_TIMEOUT)
     else:
-        await original(self)
+        await original(self, *args, **kw)
 
 
-async def _disconnect(original: Original, self: Any, **kwargs: Any) -> None:
+async def _close_host(original: Original, self: SessionHost, *args: Any, **kwargs: Any) -> None:
     if shutdown := in_sequence.get():
-        await shutdown.disconnect(functools.partial(original, self, **kwargs))
+        await shutdown.release("session host", functools.partial(original, self, *args, **kwargs))
     else:
-        await original(self, **kwargs)
+        await original(self, *args, **kwargs)
 
 
-def _add_shutdown_callback(original: Original, self: Any, callback: Any) -> None:
-    original(self, callback)
+async def _disconnect(original: Original, self: rtc.Room, *args: Any, **kwargs: Any) -> None:
+    if shutdown := in_sequence.get():
+        await shutdown.disconnect(functools.partial(original, self, *args, **kwargs))
+    else:
+        await original(self, *args, **kwargs)
+
+
+def _bound_last_callback(self: JobContext, callback: object, *_: Any, **__: Any) -> None:
     registered = self._shutdown_callbacks[-1]
     name = getattr(callback, "__qualname__", type(callback).__name__)
 
     @functools.wraps(registered)
-    async def run(reason: str) -> None:
+    async def run(*args: Any, **kwargs: Any) -> None:
         if shutdown := in_sequence.get():
-            await shutdown.run_callback(name, functools.partial(registered, reason))
+            await shutdown.run_callback(name, functools.partial(registered, *args, **kwargs))
         else:
-            await registered(reason)
+            await registered(*args, **kwargs)
 
     self._shutdown_callbacks[-1] = run
 
 
 @contextlib.contextmanager
-def _without_stuck_recorder(session: Any) -> Iterator[None]:
+def _without_stuck_recorder(session: AgentSession[Any] | None) -> Iterator[None]:
     """A recorder that the close could not stop must not cost the report, only its audio."""
-    call, recorder = call_of(session), getattr(session, "_recorder_io", None)
-    if not (call and call.announced and recorder and recorder.recording):
+    call = call_of(session)
+    recorder = call.session._recorder_io if call and call.close_event_sent else None
+    if session is None or recorder is None or not recorder.recording:
         yield
         return
     session._recorder_io = None
@@ -113,18 +128,20 @@ def _without_stuck_recorder(session: Any) -> Iterator[None]:
         session._recorder_io = session._recorder_io or recorder
 
 
-def _make_session_report(original: Original, self: Any, session: Any = None) -> Any:
+def _make_session_report(
+    original: Original,
+    self: JobContext,
+    session: AgentSession[Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     with _without_stuck_recorder(session or self._primary_agent_session):
-        return original(self, session)
+        return original(self, session, *args, **kwargs)
 
 
-async def _on_session_end(original: Original, self: Any) -> None:
-    try:
-        with _without_stuck_recorder(self._primary_agent_session):
-            await original(self)
-    finally:
-        if shutdown := in_sequence.get():
-            shutdown.note_callbacks_begin()
+async def _on_session_end(original: Original, self: JobContext, *args: Any, **kwargs: Any) -> None:
+    with _without_stuck_recorder(self._primary_agent_session):
+        await original(self, *args, **kwargs)
 
 
 def _name_the_job(record: logging.LogRecord) -> bool:
@@ -135,17 +152,27 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 
 
 def plan(patch: Patch) -> None:
-    patch.replace(logger, "filters", [*logger.filters, _name_the_job])
+    runner = upstream._JobProc
+    patch.assign(logger, "filters", [*logger.filters, _name_the_job])
     patch.require(upstream, "_SESSION_ACLOSE_TIMEOUT")
-    patch.require(upstream._JobProc, "_job_entrypoint_fnc", "_session_end_fnc", "_executor_type")
-    patch.require(upstream._JobProc, "_session_end_timeout")
+    patch.require(runner, "_job_entrypoint_fnc", "_session_end_fnc", "_session_end_timeout")
+    patch.require(runner, "_job_ctx", "_shutdown_fut", "_executor_type")
+    closer = "_aclose_impl" if upstream_is_at_least("1.9.0") else "aclose"
+    patch.uses(runner, None, closer, "_on_session_end", "disconnect", "_shutdown_callbacks")
+    patch.uses(runner, "_start_job", "_run_job_task")
     patch.require(JobContext, "_shutdown_callbacks", "_primary_agent_session")
-    patch.require(AgentSession, "_aclose_impl", "_recorder_io")
-    patch.wrap(upstream._JobProc, "entrypoint")(_entrypoint)
-    patch.wrap(upstream._JobProc, "_run_job_task")(_run_job_task)
-    patch.wrap(AgentSession, "start")(_start)
-    patch.wrap(AgentSession, "aclose")(_aclose)
-    patch.wrap(rtc.Room, "disconnect")(_disconnect)
-    patch.wrap(JobContext, "add_shutdown_callback")(_add_shutdown_callback)
-    patch.wrap(JobContext, "make_session_report")(_make_session_report)
-    patch.wrap(JobContext, "_on_session_end")(_on_session_end)
+    patch.uses(JobContext, "add_shutdown_callback", "_shutdown_callbacks", "append")
+    patch.require(AgentSession, "_recorder_io")
+    patch.require(RecorderIO, "recording")
+    patch.awaits(AgentSession, "_aclose_impl", reason=...)
+    patch.uses(AgentSession, "aclose", "_aclose_impl")
+    patch.wrap(runner, "entrypoint", _entrypoint)
+    patch.wrap(runner, "_run_job_task", _run_job_task)
+    patch.wrap(AgentSession, "start", _start, outermost=True)
+    patch.wrap(AgentSession, "_aclose_impl", _aclose_impl, outermost=True)
+    if upstream_is_at_least("1.9.0"):
+        patch.wrap(SessionHost, "aclose", _close_host)
+    patch.wrap(rtc.Room, "disconnect", _disconnect)
+    patch.after(JobContext, "add_shutdown_callback", _bound_last_callback)
+    patch.wrap(JobContext, "make_session_report", _make_session_report)
+    patch.wrap(JobContext, "_on_session_end", _on_session_end)

@@ -9,17 +9,16 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from livekit.agents import CloseReason
+from livekit.agents import AgentSession, CloseReason
 from opentelemetry import trace
 
-from ... import telemetry
-from ...cleanup import budgets, reaping
-from ...cleanup.ledger import Ledger, Step
-from ...sessions import close_report, teardown_budget
+from ... import budgets, telemetry
+from ...aio import reaping
+from ...aio.ledger import Ledger, Step
+from ...call.api import close_report, teardown_budget
+from ...call.call import call_of
+from ...call.tasks import Task
 from ...settings import default_budget, logger
-from ..session.call import call_of
-
-Task = asyncio.Task[Any]
 
 in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=None)
 """Set in upstream's own shutdown sequence, and not in the application's code that it calls."""
@@ -27,11 +26,11 @@ in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=Non
 
 class Shutdown:
     def __init__(self, session_end_timeout: float) -> None:
-        self.sessions: dict[Any, None] = {}
+        self.sessions: dict[AgentSession[Any], None] = {}
         self.crashed = False
         self._loop = asyncio.get_running_loop()
         self._ledger = Ledger()
-        self._ledger.round = 1
+        self._ledger.begin_round()
         self._troubled = False
         self._patience = max(session_end_timeout, budgets.UNASKED_PATIENCE)
         self._requested_at = self._callbacks_at = self._hurried_at = self._window = math.inf
@@ -50,11 +49,7 @@ class Shutdown:
             self._hurried_at = min(self._hurried_at, now)
         self._replan()
 
-    def note_callbacks_begin(self) -> None:
-        self._callbacks_at = self._loop.time()
-        self._replan()
-
-    def note_session(self, session: Any) -> None:
+    def note_session(self, session: AgentSession[Any]) -> None:
         self.sessions[session] = None
         self._replan()
 
@@ -106,8 +101,18 @@ class Shutdown:
         if not task.cancelled():
             task.result()  # upstream logs it, and marks its span
 
+    async def release(self, name: str, close: Callable[[], Awaitable[None]]) -> None:
+        """Close something of the job's own, within the `close` budget."""
+        step, task = self._start(name, close)
+        ends = self._loop.time() + max(default_budget().close, budgets.DEFAULT_CLOSE)
+        await self._wait(task, lambda: min(ends, self._hurried(1.0)))
+        await self._stop(step, 0)
+        self._log_failure(step)
+
     async def disconnect(self, disconnect: Callable[[], Awaitable[None]]) -> None:
         """Leaving the room uses the callbacks' time, so a slow one goes on beside them."""
+        self._callbacks_at = self._loop.time()  # upstream has just told the worker so
+        self._replan()
         step, task = self._start("room disconnect", disconnect)
         await self._wait(
             task,

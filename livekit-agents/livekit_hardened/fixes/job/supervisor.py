@@ -13,7 +13,7 @@ from livekit.agents.ipc.job_executor import JobStatus
 from livekit.agents.ipc.job_proc_executor import ProcJobExecutor
 from livekit.agents.ipc.job_thread_executor import ThreadJobExecutor
 
-from ...patching import Original, Patch
+from ...patching import Original, Patch, Slot
 
 
 class Terms(NamedTuple):
@@ -31,38 +31,38 @@ crashed_in_thread: set[str] = set()
 """Job ids, each until its executor has read it. A job process uses its exit code instead."""
 
 
-def terms_of(message: object) -> Terms | None:
-    return getattr(message, "_hardened_terms", None)
+_terms = Slot[Terms]("terms")
+terms_of = _terms.get
+_gave_up = Slot[bool]("gave_up")
 
 
-def _write(original: Original, self: Any, buffer: io.BytesIO) -> None:
-    original(self, buffer)
+def _write_terms(self: proto.ShutdownRequest, b: io.BytesIO, *_: Any, **__: Any) -> None:
     if terms := _sending.get():
-        buffer.write(_TRAILER.pack(*terms))
+        b.write(_TRAILER.pack(*terms))
 
 
-def _read(original: Original, self: Any, buffer: io.BytesIO) -> None:
-    original(self, buffer)
-    if trailer := buffer.read(_TRAILER.size):
-        self._hardened_terms = Terms(*_TRAILER.unpack(trailer))
+def _read_terms(self: proto.ShutdownRequest, b: io.BytesIO, *_: Any, **__: Any) -> None:
+    if trailer := b.read(_TRAILER.size):
+        _terms.set(self, Terms(*_TRAILER.unpack(trailer)))
 
 
-async def _aclose(original: Original, self: Any) -> None:
-    hurry = getattr(self, "_hardened_gave_up", False)
-    token = _sending.set(Terms(self._opts.close_timeout, hurry))
-    closing = asyncio.ensure_future(original(self))
+async def _aclose(
+    original: Original, self: ProcJobExecutor | ThreadJobExecutor, *args: Any, **kwargs: Any
+) -> None:
+    token = _sending.set(Terms(self._opts.close_timeout, hurry=bool(_gave_up.get(self))))
+    closing = asyncio.ensure_future(original(self, *args, **kwargs))
     _sending.reset(token)
     try:
         # A drain that times out cancels this call. That must not reach the future on which the job
         # will answer: upstream would take it for answered, and kill a job that is still closing.
         await asyncio.shield(closing)
     except asyncio.CancelledError:
-        self._hardened_gave_up = True
+        _gave_up.set(self, True)
         raise
 
 
-async def _main_task(original: Original, self: Any) -> None:
-    await original(self)
+async def _main_task(original: Original, self: ThreadJobExecutor, *args: Any, **kw: Any) -> None:
+    await original(self, *args, **kw)
     # Older releases can drop the thread's last messages, and then wait for them for ever.
     for answer in (self._shutdown_ack_fut, self._shutting_down_fut):
         if not answer.done():
@@ -73,10 +73,12 @@ async def _main_task(original: Original, self: Any) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.wrap(proto.ShutdownRequest, "write")(_write)
-    patch.wrap(proto.ShutdownRequest, "read")(_read)
+    patch.after(proto.ShutdownRequest, "write", _write_terms)
+    patch.after(proto.ShutdownRequest, "read", _read_terms)
     for executor in (ProcJobExecutor, ThreadJobExecutor):
         patch.require(executor, "_opts")
-        patch.wrap(executor, "aclose")(_aclose)
+        patch.uses(executor, "aclose", "ShutdownRequest", "_opts", "close_timeout")
+        patch.wrap(executor, "aclose", _aclose)
     patch.require(ThreadJobExecutor, "_job_status", "_shutdown_ack_fut", "_shutting_down_fut")
-    patch.wrap(ThreadJobExecutor, "_main_task")(_main_task)
+    patch.require(ThreadJobExecutor, "running_job")
+    patch.wrap(ThreadJobExecutor, "_main_task", _main_task)

@@ -15,7 +15,7 @@ from .tts import TTS
 from .vad import VAD
 from .virtual_time import run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",

@@ -9,7 +9,7 @@ from typing import Any
 from livekit.agents import NOT_GIVEN, Agent, AgentSession
 
 from livekit_hardened import CloseReport, close_report
-from livekit_hardened.cleanup import stacks
+from livekit_hardened.aio import stacks
 
 from .llm import ToolCall
 from .script import Faults

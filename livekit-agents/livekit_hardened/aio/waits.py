@@ -1,0 +1,88 @@
+"""Seeing and breaking waits in ways that asyncio has no public call for.
+
+The only module that reads asyncio's private fields: a task's `_fut_waiter`, a future's
+`_callbacks` and a lock's `_waiters`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    awaited: asyncio.Future[Any] | None = task._fut_waiter  # type: ignore[attr-defined]
+    return awaited
+
+
+def interrupt(task: asyncio.Task[Any], error: BaseException) -> bool:
+    """Raise `error` at the task's current await, leaving what it awaits alone.
+
+    `Task.cancel` hands the cancellation to the awaited task, and so hangs if that one will not
+    die. Returns False, having done nothing, if `task` is about to run anyway.
+    """
+    if (awaited := awaited_by(task)) is None:
+        return False
+    for wake, context in _callbacks(awaited):
+        if getattr(wake, "__self__", None) is task:
+            awaited.remove_done_callback(wake)
+            failed = task.get_loop().create_future()
+            failed.set_exception(error)
+            failed.add_done_callback(wake, context=context)
+            awaited.add_done_callback(_retrieve)
+            return True
+    return False
+
+
+def _callbacks(future: asyncio.Future[Any]) -> list[Any]:
+    return future._callbacks or []
+
+
+def _retrieve(future: asyncio.Future[Any]) -> None:
+    # An abandoned gather ends with CancelledError as its exception, and asyncio would log that.
+    if not isinstance(future, asyncio.Task) and not future.cancelled():
+        future.exception()
+
+
+def is_awaited(task: asyncio.Task[Any], by: Callable[[asyncio.Task[Any]], bool]) -> bool:
+    """Whether `task`, or a task that waits for it at any remove, satisfies `by`."""
+    seen: set[asyncio.Future[Any]] = set()
+    queue: list[asyncio.Future[Any]] = [task]
+    while queue:
+        future = queue.pop()
+        if future in seen or future.done():
+            continue
+        seen.add(future)
+        if isinstance(future, asyncio.Task) and by(future):
+            return True
+        for callback, _ in _callbacks(future):
+            queue.extend(held for held in _woken_by(callback) if isinstance(held, asyncio.Future))
+    return False
+
+
+def _woken_by(callback: Any) -> Iterator[object]:
+    bound = getattr(callback, "__self__", None)
+    yield bound  # a plain await
+    yield getattr(bound, "_on_completed_fut", None)  # TaskGroup
+    if isinstance(callback, functools.partial):  # wait_for, cancel_and_wait
+        yield from callback.args
+    elif str(getattr(callback, "__module__", "")).startswith("asyncio."):  # gather, shield, wait
+        for cell in getattr(callback, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield cell.cell_contents
+
+
+def break_lock(lock: Any) -> None:
+    """Let everyone through an `asyncio.Lock` whose holder may never release it, for good."""
+
+    async def acquire() -> bool:
+        return True
+
+    if lock.locked():
+        lock.acquire, lock.release = acquire, lambda: None
+        for waiter in lock._waiters or ():
+            if not waiter.done():
+                waiter.set_result(True)

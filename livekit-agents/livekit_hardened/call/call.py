@@ -1,0 +1,132 @@
+"""One session, from a `start()` to its close."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..aio.deadline import Deadline
+from ..aio.ledger import Ledger, Release, Step
+from ..aio.report import CloseReport
+from ..patching import Slot, log_own_error
+from .resources import Resources
+from .tasks import Role, Task, Tasks
+
+if TYPE_CHECKING:
+    from livekit.agents import AgentSession
+    from livekit.agents.voice.agent_activity import AgentActivity
+
+_call = Slot["Call"]("call")
+
+
+def call_of(session: object) -> Call | None:
+    call = _call.get(session)
+    return call if isinstance(call, Call) else None  # tests put mocks in a session's place
+
+
+def call_for_start(session: AgentSession[Any]) -> Call:
+    """The call under way, or a new one if the last has begun to close."""
+    call = call_of(session)
+    if call is None or call.ledger.close_has_begun:
+        call = _call.set(session, Call(session, call))
+    return call
+
+
+class Call:
+    def __init__(self, session: AgentSession[Any], previous: Call | None) -> None:
+        self.session = session
+        self.ledger = Ledger()
+        self.deadline = Deadline()
+        self.tasks = Tasks(self, self.ledger)
+        self.resources: Resources = Resources(previous.resources if previous else None)
+        self.activities: list[AgentActivity] = []
+
+        self.closer: Task | None = None
+        """The task that runs the close or a retry, while one is under way."""
+        self.closing_since = 0.0
+        self.forced = False
+        self.close_event_sent = False
+        self.limit = math.inf
+        """The loop time by which closing must end, whatever the budgets."""
+        self.limited_at = 0.0
+        self._on_limit: Callable[[], object] | None = None
+        earlier = previous.report() if previous else None
+        self._report: Callable[[], CloseReport | None] = lambda: earlier
+
+    @property
+    def closing(self) -> bool:
+        return self.ledger.close_has_begun or self.session._closing
+
+    def report(self) -> CloseReport | None:
+        return self._report()
+
+    def note_activity(
+        self, activity: AgentActivity, still_matters: Callable[[AgentActivity], bool]
+    ) -> None:
+        self.activities = [*filter(still_matters, self.activities), activity]
+
+    def open_activities(self) -> list[AgentActivity]:
+        """Newest first. Upstream's `_closed` is set before the work; this link is cut after it."""
+        return [a for a in reversed(self.activities) if a.agent._activity is a]
+
+    def begin_close(self, closer: Task, report: Callable[[], CloseReport]) -> None:
+        """`closer` runs the close, or a retry."""
+        report_before = self._report
+        self.ledger.begin_round()
+        self.closer, self.closing_since, self._report = closer, closer.get_loop().time(), report
+
+        def undo_if_never_run(_: Task) -> None:
+            if self.closer is closer:  # cancelled before its first step
+                self.end_close()
+                self._report = report_before
+                self.ledger.withdraw_round()
+
+        closer.add_done_callback(undo_if_never_run)
+        self.tasks.adopt(closer, Role.BACKGROUND)
+
+    def end_close(self) -> None:
+        self.closer = self._on_limit = None
+        self.deadline.lift()
+
+    def note_forced(self) -> None:
+        self.forced = True
+
+    def note_close_event(self) -> None:
+        self.close_event_sent = True
+
+    def note_own_error(self, place: str) -> None:
+        """For an `except` block: log a bug of ours, and show it in the report of a close."""
+        log_own_error(place)
+        if self.closer is not None:
+            Step(self.ledger, f"livekit-agents-hardened: {place}").fail()
+
+    def finish_by(self, limit: float) -> None:
+        """Shorten the close, whether under way or still to come, and any retries."""
+        if limit < self.limit:
+            self.limit, self.limited_at = limit, asyncio.get_running_loop().time()
+            if self._on_limit is not None:
+                self._on_limit()
+
+    def watch_limit(self, on_change: Callable[[], object]) -> None:
+        self._on_limit = on_change
+
+    def start_release(self, step: Step, release: Release | None = None) -> Task:
+        """Attempt a release in a task of its own, which the close can stop waiting for."""
+        action = release or step.release
+        assert action is not None
+        claimed = asyncio.Event()
+
+        async def run() -> None:
+            await claimed.wait()  # waits only under an eager task factory
+            await action()
+
+        task = asyncio.create_task(run(), name=f"release {step.name}")
+        claimed.set()
+        step.follow(task)
+        try:
+            self.tasks.adopt(task, Role.BACKGROUND)
+        except Exception:
+            self.note_own_error("adopting a task")
+        return task

@@ -1,0 +1,254 @@
+"""Tells the session's tasks from the application's, by the code that creates them.
+
+A context variable cannot, since the application's tasks inherit it, and the loop's task factory is
+the application's. So upstream's session modules get an `asyncio` that notes the tasks they create.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import sys
+from collections.abc import Coroutine
+from types import FrameType, ModuleType
+from typing import Any
+
+from livekit.agents import Agent, AgentSession
+from livekit.agents.voice import generation
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import AudioRecognition, _STTPipeline
+from livekit.agents.voice.tool_executor import _ToolExecutor
+
+from ..patching import Original, Patch, log_own_error
+from ..seams import source_of, upstream_is_at_least
+from .call import Call, call_for_start, call_of
+from .tasks import Role, Task, current_claim
+
+_Adoption = tuple[Call, Role, str | None]
+
+# Each module under `voice`, its first release, and the role of all its tasks if they share one.
+_MODULES = (
+    ("agent_session", "1.6.4", None),
+    ("agent_activity", "1.6.4", None),
+    ("audio_recognition", "1.6.4", None),
+    ("tool_executor", "1.6.4", None),
+    ("keyterm_detection", "1.6.5", None),
+    ("amd.detector", "1.9.0", None),
+    ("amd._stt", "1.9.0", Role.BACKGROUND),
+    ("agent", "1.6.4", Role.BACKGROUND),
+    ("filler_scheduler", "1.6.4", Role.BACKGROUND),
+    ("generation", "1.6.4", Role.SPEECH),
+)
+_NAMES = {f"livekit.agents.voice.{name}" for name, _, _ in _MODULES}
+
+# By the function that creates the task. Any other's task is in the background.
+_ROLES = {
+    "_close_soon": None,  # these two wait for the close, and are no part of it
+    "_on_error": None,
+    "_create_speech_task": Role.RELAY,
+    "update_agent": Role.RELAY,
+    "start": Role.RELAY,
+    "_finish": Role.RELAY,  # AMD's clean-up
+    "execute": Role.WORK,
+    "_setup_toolsets": Role.WORK,
+    "_pipeline_reply_task_impl": Role.SPEECH,
+    "_realtime_generation_task_impl": Role.SPEECH,
+}
+_TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
+_FORWARDERS = ("_forward_audio_task", "_forward_video_task")
+
+
+def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
+    """Create a task that is its session's from its first step on."""
+    if adoption is None:
+        return asyncio.create_task(work, **options)
+    if asyncio.get_running_loop().get_task_factory() is None:
+        task = asyncio.create_task(work, **options)
+        _adopt(task, adoption)
+        return task
+
+    # The factory may be eager, and run the first step before it returns the task.
+    adopted = False
+
+    def adopt_once(task: Task | None) -> None:
+        nonlocal adopted
+        if task is not None and not adopted:
+            adopted = True
+            _adopt(task, adoption)
+
+    async def adopt_and_run() -> Any:
+        adopt_once(asyncio.current_task())
+        return await work
+
+    runner: Any = adopt_and_run()
+    runner.__qualname__ = getattr(work, "__qualname__", "")  # tracers name their spans by it
+    task = asyncio.create_task(runner, **options)
+    task.add_done_callback(lambda _: work.close())  # if cancelled before its first step
+    adopt_once(task)
+    return task
+
+
+def _adopt(task: Task, adoption: _Adoption) -> None:
+    call, role, name = adoption
+    try:
+        call.tasks.adopt(task, role, name)
+    except Exception:
+        log_own_error("adopting a task")
+
+
+def _inherited(role: Role) -> _Adoption | None:
+    parent = current_claim()
+    return (parent.call, role, None) if parent else None
+
+
+def _owner(frame: FrameType | None) -> Call | None:
+    # The object at work comes first: one session's tool may be driving another session.
+    while frame is not None and frame.f_globals.get("__name__") in _NAMES:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            actor = frame.f_locals["self"]
+            if call := call_of(getattr(actor, "_session", actor)):
+                return call
+        frame = frame.f_back
+    claim = current_claim()
+    return claim.call if claim else None
+
+
+def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
+    function = creator.f_code.co_name
+    role = _ROLES.get(function, Role.BACKGROUND)
+    if role is Role.SPEECH:
+        return _inherited(role)
+    if role is None or (call := _owner(creator)) is None:
+        return None
+    if task_name.startswith(_TOOL):
+        return call, role, f"tool {task_name.removeprefix(_TOOL)!r}"
+    if task_name == _ON_EXIT:
+        return call, Role.WORK, f"{type(creator.f_locals['self'].agent).__name__}.on_exit"
+    if task_name in _FORWARDERS:
+        return call, Role.BACKGROUND, None
+    if function == "_create_speech_task" and creator.f_locals["speech_handle"] is None:
+        return call, Role.WORK, None  # with no speech to run, it runs a hook
+    return call, role, None
+
+
+def _adoption(source: Role | FrameType, task_name: str | None = None) -> _Adoption | None:
+    try:
+        if isinstance(source, Role):
+            return _inherited(source)
+        return _adoption_by(source, task_name or "")
+    except Exception:
+        log_own_error("finding a task's session")
+        return None
+
+
+class _Asyncio:
+    """Stands in for `asyncio` in one module.
+
+    Given a `role`, the module's tasks belong to whoever owns the task that creates them. That
+    covers most tasks of a turn, and costs less than looking at the creator's frame.
+    """
+
+    def __init__(self, role: Role | None) -> None:
+        self._role = role
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(asyncio, name)
+
+    def create_task(self, coro: Any, **options: Any) -> Task:
+        adoption = _adoption(self._role or sys._getframe(1), options.get("name"))
+        return spawn_for(adoption, coro, **options)
+
+    def ensure_future(self, awaitable: Any, **options: Any) -> Any:
+        if options or not asyncio.iscoroutine(awaitable):
+            return asyncio.ensure_future(awaitable, **options)
+        return spawn_for(_adoption(Role.SPEECH), awaitable)  # upstream uses it for a reply's waits
+
+    def gather(self, *awaitables: Any, **options: Any) -> Any:
+        source = self._role or sys._getframe(1)
+        children = [
+            spawn_for(_adoption(source), child) if asyncio.iscoroutine(child) else child
+            for child in awaitables
+        ]
+        return asyncio.gather(*children, **options)
+
+
+def _begin_call(self: AgentSession[Any], *_: object, **__: object) -> None:
+    if call_of(self) is None:
+        call_for_start(self)
+
+
+async def _end_probes(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> Any:
+    try:
+        return await original(self, *args, **kw)
+    finally:
+        try:
+            if call := call_of(self):
+                for probe in call.tasks.alive(Role.PROBE):
+                    call.tasks.cancel_once(probe)
+        except Exception:
+            log_own_error("ending the probes")
+
+
+def _check_creation(patch: Patch, module: ModuleType) -> None:
+    source = source_of(module)
+    hidden = [
+        way
+        for way in ("create_task(", "ensure_future(", "gather(")
+        if source.count(way) != source.count(f"asyncio.{way}")
+    ]
+    hidden += [way for way in ("TaskGroup(", "asyncio.Task(", "import asyncio as") if way in source]
+    for way in hidden:
+        patch.problems.append(f"{module.__name__} creates a task in a new way, by {way!r}")
+
+
+def _check_creators(patch: Patch) -> None:
+    """The functions that create the tasks whose roles and names matter."""
+    private = "_" if upstream_is_at_least("1.6.5") else ""
+    for owner, function, *words in (
+        (AgentSession, "_close_soon"),
+        (AgentSession, "_on_error"),
+        (AgentSession, "start", *_FORWARDERS),
+        (AgentSession, "update_agent"),
+        (AgentActivity, "_create_speech_task", "speech_handle"),
+        (AgentActivity, "_resume_scheduling_task"),
+        (AgentActivity, "_pipeline_reply_task_impl"),
+        (AgentActivity, "_realtime_generation_task_impl"),
+        (AudioRecognition, f"{private}update_stt"),
+        (AudioRecognition, f"{private}update_vad"),
+        (AudioRecognition, "_run_eou_detection"),
+        (_STTPipeline, "__init__"),
+        (_ToolExecutor, "execute", _TOOL),
+        (Agent.default, "stt_node"),
+        (Agent.default, "tts_node"),
+        (generation, "perform_llm_inference"),
+        (generation, "perform_tts_inference"),
+        (generation, "perform_audio_forwarding"),
+        (generation, "perform_text_forwarding"),
+        (generation, "perform_tool_executions"),
+        (generation, "_execute_tools_task"),
+    ):
+        patch.uses(owner, function, "asyncio", "create_task", *words)
+    patch.uses(AgentActivity, "_setup_toolsets", "asyncio", "gather")
+    patch.uses(AgentActivity, "drain", "_create_speech_task", _ON_EXIT)
+    patch.uses(AgentActivity, "start", "_create_speech_task")
+    if upstream_is_at_least("1.9.0"):
+        from livekit.agents.voice.amd import AMD
+
+        patch.uses(AMD, "_finish", "asyncio", "create_task")
+        patch.require(AMD, "_session")
+
+
+def plan(patch: Patch) -> None:
+    """For `Patch.include`: every session gets a `Call`, which knows its tasks."""
+    for name, first_release, role in _MODULES:
+        if upstream_is_at_least(first_release):
+            module = importlib.import_module(f"livekit.agents.voice.{name}")
+            _check_creation(patch, module)
+            patch.assign(module, "asyncio", _Asyncio(role))
+    _check_creators(patch)
+    patch.require(AgentSession, "_closing")
+    patch.require(Agent, "_activity")
+    patch.require(AgentActivity, "_session", "agent")
+    patch.require(AudioRecognition, "_session")
+    patch.before(AgentSession, "start", _begin_call)
+    patch.wrap(AgentSession, "_aclose_impl", _end_probes)

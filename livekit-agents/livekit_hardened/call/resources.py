@@ -1,0 +1,53 @@
+"""The streams, connections and toolsets that a session has to release."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+
+from ..aio.ledger import Step
+from .tasks import Task
+
+MAX_LEFT_OVER = 32  # a provider whose every close fails must not make a long call grow
+
+
+class Resources:
+    """An owned resource is this call's alone. A shared one may serve other agents or sessions."""
+
+    def __init__(self, previous: Resources | None) -> None:
+        self._owned: dict[Step, Task | None] = {}
+        self._shared: dict[object, dict[tuple[int, str], Step]] = {}
+        # Not toolsets: by now another session may have set them up again.
+        unreleased = [s for s in previous._owned if s.pending and not s.running] if previous else ()
+        self._left_over = deque(unreleased, maxlen=MAX_LEFT_OVER)
+
+    def own(self, step: Step) -> None:
+        """The running task has opened something."""
+        self._owned[step] = asyncio.current_task()
+
+    def owned(self) -> list[Step]:
+        return list(self._owned)
+
+    def opened_by(self, task: Task) -> list[Step]:
+        return [step for step, opener in self._owned.items() if opener is task]
+
+    def forget(self, step: Step, *, retry_at_close: bool = False) -> None:
+        del self._owned[step]
+        if retry_at_close:
+            self._left_over.append(step)
+
+    def take_left_over(self) -> list[Step]:
+        """Those that failed to close in mid-call, or before a restart."""
+        steps = list(self._left_over)
+        self._left_over.clear()
+        return steps
+
+    def share(self, holder: object, method: str, step: Step) -> None:
+        """`holder`, a session or an activity, releases the step's target by calling `method`."""
+        self._shared.setdefault(holder, {})[id(step.target), method] = step
+
+    def shared(self, holder: object, target: object, method: str) -> Step | None:
+        return self._shared.get(holder, {}).get((id(target), method))
+
+    def forget_holder(self, holder: object) -> None:
+        self._shared.pop(holder, None)

@@ -1,0 +1,151 @@
+"""The tasks that a session owns, and what its close has done to each."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..aio import stacks, waits
+from ..aio.ledger import Ledger, Step
+from ..patching import Slot
+
+if TYPE_CHECKING:
+    from .call import Call
+
+Task = asyncio.Task[Any]
+
+_PRUNE_EVERY = 16  # ended tasks are dropped in batches: a done callback on each costs more
+
+
+class Role(enum.IntEnum):
+    WORK = enum.auto()
+    """Runs a tool or hook of the application's."""
+    RELAY = enum.auto()
+    """Runs a reply, a handoff or a start, by waiting for other tasks. It writes the history."""
+    SPEECH = enum.auto()
+    """Produces or plays a reply, so it can hold the close up."""
+    BACKGROUND = enum.auto()
+    """Idle in a healthy call. Upstream's close ends it in its turn."""
+    PROBE = enum.auto()
+    """Finds out whether a provider has recovered. Upstream's close does not know of it."""
+
+
+@dataclass(slots=True)
+class Claim:
+    """Marks a task as a session's."""
+
+    call: Call
+    role: Role
+    name: str | None
+    cancelled: bool = False
+    """It is unwinding, and a second cancellation would cut its `finally` blocks short."""
+    step: Step | None = None
+    """Its line in the close report."""
+
+
+_claim = Slot[Claim]("claim")
+claim_of = _claim.get
+
+
+def current_claim() -> Claim | None:
+    """Set if a session owns the running task."""
+    try:
+        return getattr(asyncio.current_task(), _claim.field, None)
+    except RuntimeError:  # no loop in this thread
+        return None
+
+
+def note_cancelled(futures: Iterable[object]) -> None:
+    """Upstream is about to cancel these."""
+    for future in futures:
+        if claim := getattr(future, _claim.field, None):
+            claim.cancelled = True
+
+
+class Tasks:
+    def __init__(self, call: Call, ledger: Ledger) -> None:
+        self._call, self._ledger = call, ledger
+        self._tasks: list[Task] = []
+        self._prune_at = _PRUNE_EVERY
+
+    def adopt(self, task: Task, role: Role, name: str | None = None) -> None:
+        setattr(task, _claim.field, Claim(self._call, role, name))
+        self._tasks.append(task)
+        if role is Role.RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
+            self._prune()
+        if name and self._call.closer is not None:
+            self.report_if_named(task)
+
+    def disown(self, task: Task) -> None:
+        if (claim := claim_of(task)) and claim.step:
+            self._ledger.forget(claim.step)
+        _claim.clear(task)
+        self._tasks = [other for other in self._tasks if other is not task]
+
+    def alive(self, *roles: Role) -> list[Task]:
+        """Those in these roles, or in any, apart from the one that closes."""
+        self._prune()
+        alive = [task for task in self._tasks if task is not self._call.closer]
+        return [t for t in alive if not roles or ((c := claim_of(t)) and c.role in roles)]
+
+    def report_if_named(self, task: Task) -> None:
+        """Give a tool or `on_exit` its line in the report, however it ends."""
+        if (claim := claim_of(task)) and claim.name and claim.role is Role.WORK:
+            self._step_for(task, claim)
+
+    def report_late(self, task: Task, *, always: bool = False) -> list[Step]:
+        """Put a task in the report as out of time, unless it merely waits for another."""
+        claim = claim_of(task)
+        steps = [step for step in self._ledger.running() if step.task is task]
+        if claim and not steps and (always or stacks.component(stacks.of_task(task))):
+            steps = [self._step_for(task, claim)]
+            steps[0].backdate(self._call.closing_since)
+        for step in steps:
+            step.note_cut()
+        return steps
+
+    def is_releasing(self, task: Task | None, target: object = None) -> bool:
+        """Whether `task` is in the middle of releasing `target`, or anything."""
+        steps = (step for step in self._ledger.steps if step.task is task and step.release)
+        return any(target is None or step.target is target for step in steps)
+
+    def cancel_once(self, task: Task) -> None:
+        """Not if it is unwinding already, nor if it is releasing something."""
+        if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
+            self.cancel(task)
+
+    def cancel(self, task: Task) -> None:
+        """Cancel one of the session's tasks, but not an application's task that it awaits."""
+        if claim := claim_of(task):
+            claim.cancelled = True
+        awaited = waits.awaited_by(task)
+        if isinstance(awaited, asyncio.Task):
+            if not self.is_releasing(task):
+                if waits.interrupt(task, asyncio.CancelledError()):
+                    return
+            elif claim_of(awaited) is None:  # the resource's own, such as an MCP client
+                self.adopt(awaited, Role.BACKGROUND)
+        try:
+            task.cancel()
+        except RecursionError:  # it waits, through others, for itself
+            waits.interrupt(task, asyncio.CancelledError())
+
+    def _prune(self) -> None:
+        alive = []
+        for task in self._tasks:
+            if task.done():
+                setattr(task, _claim.field, None)  # upstream keeps a reply's tasks
+            else:
+                alive.append(task)
+        self._tasks, self._prune_at = alive, 2 * len(alive) + _PRUNE_EVERY
+
+    def _step_for(self, task: Task, claim: Claim) -> Step:
+        if claim.step is None:
+            frames = [] if claim.name else stacks.component(stacks.of_task(task))
+            name = claim.name or (frames[0].name if frames else stacks.name_of(task))
+            claim.step = Step(self._ledger, name)
+            claim.step.follow(task)
+        return claim.step

@@ -1,1 +1,0 @@
-"""Bounded, retryable clean-up in plain asyncio. Nothing here imports livekit."""

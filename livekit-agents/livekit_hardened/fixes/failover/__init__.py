@@ -1,0 +1,1 @@
+"""Fixes for the fallback adapters. What they share is in `providers`."""

@@ -1,0 +1,220 @@
+"""Defect: a swap between realtime models can end on a dead one or hang, drops context updates, and
+opens sessions after its own has closed.
+
+Guarantee: each model is tried once, in bounded time; updates are kept; nothing is left open.
+Affects: 1.6.5, which introduced the adapter, and later.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from livekit.agents import APITimeoutError, llm
+from livekit.agents.llm import realtime_fallback_adapter as upstream
+
+from ...call import ownership
+from ...call.tasks import Task
+from ...patching import Original, Patch, attached
+from ...providers import limits
+from ...providers.chores import Chores, end_tasks, spawn
+from ...settings import logger
+
+_Adapter = upstream.RealtimeModelFallbackAdapter
+_Session = upstream._FallbackRealtimeSession
+_Child = llm.RealtimeSession[Any]
+_SWAP = "swap of realtime models"
+
+
+@dataclass
+class _State:
+    chores: Chores = field(default_factory=Chores)
+    swaps: set[Task] = field(default_factory=set)
+    failed: set[int] = field(default_factory=set)
+    """The models that have failed since the last swap ended."""
+    chat_ctx: llm.ChatContext | None = None
+    """The latest update that came during a swap."""
+    dying: asyncio.Future[Exception] | None = None
+    """While a model is starting: resolves if it reports a fatal error."""
+    retired: _Child | None = None
+    """The latest session that a swap has closed."""
+    closed: bool = False
+
+
+_state = attached("swaps", lambda _: _State())
+
+
+def _session(original: Original, self: _Adapter, *args: Any, **kwargs: Any) -> Any:
+    """Upstream opens only the first model, so each takes that place until one opens."""
+    models = self._models
+    for index, model in enumerate(models):
+        self._models = [model, *models[1:]]
+        try:
+            session: _Session = original(self, *args, **kwargs)
+        except Exception:
+            if index == len(models) - 1:
+                raise
+            logger.exception("%s failed to open, trying the next model", model.label)
+            continue
+        finally:
+            self._models = models
+        session._active_index = index
+        for skipped in range(index):
+            session._set_available(skipped, False)
+        _state(session).failed.clear()
+        return session
+
+
+def _bound_waits(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
+    """The child is private to this session, and upstream's swap awaits these two without limit."""
+    vars(child).update(
+        _update_session=partial(_start_child, self, child, child._update_session),
+        aclose=partial(_close_child, self, child, child.aclose),
+    )
+
+
+async def _start_child(session: _Session, child: _Child, update: Original, **settings: Any) -> None:
+    state = _state(session)
+    if not session._swapping:
+        await update(**settings)
+        return
+
+    if (sent := state.chat_ctx) is not None:
+        settings["chat_ctx"] = sent
+    await _start_step(state, child, update(**settings))
+    while state.chat_ctx is not sent:
+        await _start_step(state, child, update(chat_ctx=(sent := state.chat_ctx)))
+
+
+async def _start_step(state: _State, child: _Child, step: Any) -> None:
+    label = child.realtime_model.label
+    dying = state.dying = asyncio.get_running_loop().create_future()
+    starting = spawn(step, name := f"start of {label}")
+    try:
+        await asyncio.wait(
+            [starting, dying], timeout=limits.REALTIME_START, return_when=asyncio.FIRST_COMPLETED
+        )
+    finally:
+        state.dying = None
+        if not (finished := starting.done()):
+            starting.cancel()
+            state.chores.finish_in_background(starting, name)
+    if dying.done():
+        raise dying.result()
+    if not finished:
+        raise APITimeoutError(f"{label} did not start within {limits.REALTIME_START:g} s")
+    starting.result()
+
+
+async def _close_child(session: _Session, child: _Child, close: Original) -> None:
+    state = _state(session)
+    if child is state.retired:
+        return
+    if not session._swapping:
+        await close()
+        return
+    state.retired = child
+    name = f"close of {child.realtime_model.label}"
+    state.chores.finish_in_background(closing := spawn(close(), name), name)
+    await asyncio.wait([closing], timeout=limits.REALTIME_CLOSE_WAIT)
+
+
+def _on_child_error(
+    original: Original, self: _Session, error: llm.RealtimeModelError, *args: Any, **kw: Any
+) -> None:
+    dying = _state(self).dying
+    if dying is None or error.recoverable:
+        original(self, error, *args, **kw)
+    elif not dying.done():  # the swap under way moves on, and reports if no model is left
+        dying.set_result(error.error)
+        self.emit("error", error.model_copy(update={"recoverable": True}))
+
+
+def _note_failure(self: _Session, index: int, available: bool, *_: Any, **__: Any) -> None:
+    if not available:
+        _state(self).failed.add(index)
+
+
+def _extend_cooldowns(self: _Session, *_: Any, **__: Any) -> None:
+    # A slow swap outlasts the cooldown, and would go back to dead models before trying the rest.
+    for index in _state(self).failed if self._swapping else ():
+        self._cooldown_deadline[index] = max(self._cooldown_deadline[index], time.time() + 0.01)
+
+
+async def _swap(original: Original, self: _Session, *args: Any, **kwargs: Any) -> None:
+    state = _state(self)
+    if state.closed:
+        return
+
+    async def swap() -> None:
+        try:
+            await original(self, *args, **kwargs)
+        finally:
+            state.failed.clear()
+            state.chat_ctx = None
+
+    # A task of its own, so that closing can end it without cancelling restart_session()'s caller.
+    task = spawn(swap(), _SWAP)
+    if self._swap_task is asyncio.current_task():
+        self._swap_task = task  # so that an error just after it ends starts a new swap
+    state.swaps.add(task)
+    task.add_done_callback(state.swaps.discard)
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
+async def _update_chat_ctx(
+    original: Original, self: _Session, chat_ctx: llm.ChatContext, *args: Any, **kw: Any
+) -> None:
+    if self._swapping:
+        _state(self).chat_ctx = chat_ctx
+    else:
+        await original(self, chat_ctx, *args, **kw)
+
+
+async def _update_setting(
+    name: str, original: Original, self: _Session, *args: Any, **kw: Any
+) -> None:
+    if self._active is _state(self).retired:  # the next model gets it when it starts
+        setattr(self, f"_{name}", args[0] if args else kw[name])
+    else:
+        await original(self, *args, **kw)
+
+
+async def _aclose(original: Original, self: _Session, *args: Any, **kwargs: Any) -> None:
+    state = _state(self)
+    state.closed = True
+    self._adapter._sessions.discard(self)
+    for task in (swaps := list(state.swaps)):
+        task.cancel()
+    await end_tasks(dict.fromkeys(swaps, _SWAP))
+    try:
+        await original(self, *args, **kwargs)
+    finally:
+        await state.chores.end()
+
+
+def plan(patch: Patch) -> None:
+    patch.include(ownership.plan)
+    patch.require(_Session, "_swapping", "_swap_task", "_active", "_active_index", "_adapter")
+    patch.require(_Session, "_cooldown_deadline", "_instructions", "_tools")
+    patch.require(_Adapter, "_models", "_sessions")
+    patch.require(llm.RealtimeModelError, "recoverable", "error")
+    patch.awaits(llm.RealtimeSession, "_update_session", chat_ctx=...)
+    patch.uses(_Session, "_swap", "_bind", "_update_session", "aclose", "_next_available_index")
+    patch.calls(_Session, "_set_available", ..., ...)
+    patch.wrap(_Adapter, "session", _session)
+    patch.after(_Session, "_bind", _bound_waits)
+    patch.wrap(_Session, "_on_child_error", _on_child_error)
+    patch.before(_Session, "_set_available", _note_failure)
+    patch.before(_Session, "_next_available_index", _extend_cooldowns)
+    patch.wrap(_Session, "_swap", _swap)
+    patch.wrap(_Session, "update_chat_ctx", _update_chat_ctx)
+    for setting in ("instructions", "tools"):
+        patch.awaits(_Session, f"update_{setting}", **{setting: ...})
+        patch.wrap(_Session, f"update_{setting}", partial(_update_setting, setting))
+    patch.wrap(_Session, "aclose", _aclose)

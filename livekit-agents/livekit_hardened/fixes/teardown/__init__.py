@@ -1,0 +1,17 @@
+"""Defect: a close waits for ever on a stuck tool, hook or provider, stops at the first error, and
+cannot be retried. The `close` event is lost and resources leak.
+
+Guarantee: the contract in docs/teardown.md. Upstream's own close still runs, in its own order;
+its waits are given up one by one only after the drain budget has run out.
+Affects: every supported release.
+"""
+
+from ...call import ownership
+from ...patching import Patch
+from . import activities, guards, lifecycle, playout, releases, resources, streams
+
+
+def plan(patch: Patch) -> None:
+    patch.include(ownership.plan)
+    for part in (lifecycle, guards, activities, resources, releases, streams, playout):
+        part.plan(patch)

@@ -1,0 +1,93 @@
+"""What the close does to an agent's activity when upstream's own steps have not been enough."""
+
+from __future__ import annotations
+
+import asyncio
+
+from livekit.agents import AgentSession, AgentTask
+from livekit.agents.voice import SpeechHandle
+from livekit.agents.voice.agent import _ActivityTaskInfo, _get_activity_task_info
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import AudioRecognition
+from livekit.agents.voice.tool_executor import _RunningTask, _RunningTasks
+
+from ...call.call import Call
+from ...call.tasks import Role, Task, claim_of
+from ...patching import Patch
+from ...seams import upstream_is_at_least
+from .resources import watch_activity
+
+
+def awaits_result(activity: AgentActivity) -> bool:
+    return isinstance(activity.agent, AgentTask) and not activity.agent.done()
+
+
+def unfinished(activity: AgentActivity) -> bool:
+    return activity.agent._activity is activity or awaits_result(activity)
+
+
+def tools_of_open_toolsets(call: Call) -> list[Task]:
+    """After a healthy close, these run on in toolsets that the application keeps open."""
+    own = [activity._tool_executor for activity in call.activities]
+    running = _RunningTasks.get(call.session, {}).values()
+    return [tool.exe_task for tool in running if tool.executor not in own]
+
+
+def interrupt_speech(activity: AgentActivity) -> list[SpeechHandle]:
+    """Unlike `activity.interrupt`, this calls no provider, so it cannot fail."""
+    infos = map(_get_activity_task_info, activity._speech_tasks)
+    handles = [activity.current_speech, *(info.speech_handle for info in infos if info)]
+    return [speech.interrupt(force=True) for speech in handles if speech and not speech.done()]
+
+
+def end_speech(activity: AgentActivity) -> None:
+    """Free whatever awaits this activity's speech, even if the tasks behind it go on."""
+    for speech in interrupt_speech(activity):
+        speech._mark_done()
+
+
+def stop_awaiting_transcript(activity: AgentActivity) -> None:
+    if activity._audio_recognition is not None:
+        activity._audio_recognition._final_transcript_received.set()
+
+
+async def finish(call: Call, activity: AgentActivity) -> None:
+    """Close an activity that upstream's close did not reach, or did not get through."""
+    await activity.drain()
+    activity._closed = False  # set before the work is done, it would make aclose() return at once
+    await activity.aclose()
+    if activity.agent._activity is activity:
+        for step in watch_activity(call, activity):
+            if step.due:
+                call.start_release(step)
+        activity.agent._activity = None
+    activity._closed = True
+
+
+async def await_realtime_closes(call: Call) -> None:
+    """From 1.9.0 a realtime session may finish closing apart, and upstream waits without limit."""
+    if not upstream_is_at_least("1.9.0"):
+        return
+    closing = call.session._rt_closing  # type: ignore[attr-defined, unused-ignore]
+    if closing:
+        with call.deadline.share():
+            await asyncio.wait(closing)
+    for future in list(closing):
+        closing.discard(future)
+        if isinstance(future, asyncio.Task) and not future.done() and claim_of(future) is None:
+            call.tasks.adopt(future, Role.BACKGROUND, "realtime session")
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentActivity, "_closed", "_speech_tasks", "current_speech")
+    patch.require(AgentActivity, "_audio_recognition", "_tool_executor")
+    patch.awaits(AgentActivity, "drain")
+    patch.awaits(AgentActivity, "aclose")
+    patch.require(_ActivityTaskInfo, "speech_handle")
+    patch.require(_RunningTask, "exe_task", "executor")
+    patch.require(AudioRecognition, "_final_transcript_received")
+    patch.calls(AgentTask, "done")
+    patch.calls(SpeechHandle, "interrupt", force=True)
+    patch.calls(SpeechHandle, "_mark_done")
+    if upstream_is_at_least("1.9.0"):
+        patch.require(AgentSession, "_rt_closing")

@@ -1,0 +1,226 @@
+"""One close of a session, and its retries."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from livekit.agents import AgentTask, CloseEvent, CloseReason
+from opentelemetry import trace
+
+from ... import budgets, telemetry
+from ...aio import reaping, waits
+from ...aio.report import CloseReport
+from ...call.call import Call
+from ...call.tasks import Role, Task
+from . import activities, resources
+from .releases import leave_to_application, releasing, watch_owned
+from .steps import close_span, contained, upstream_step
+from .streams import silence_streams
+from .timing import Timing
+
+
+class Request(NamedTuple):
+    reason: CloseReason
+    drain: bool
+    error: Any
+
+
+class Close:
+    """Runs in a task of its own, so that it outlives a caller that is cancelled."""
+
+    def __init__(
+        self, call: Call, upstream: Callable[[], Awaitable[None]], request: Request
+    ) -> None:
+        self._call, self._upstream, self._request = call, upstream, request
+        self._loop = asyncio.get_running_loop()
+        self._spent = 0.0
+
+    def begin(self) -> None:
+        """Start the close, or a retry of what it left."""
+        call = self._call
+        timing = self._timing = Timing(call)
+        is_retry = call.ledger.close_has_begun
+        if not is_retry:
+            timing.start_drain(self._force, credit_playout=self._request.drain)
+        recorded = asyncio.Event()
+        closer = asyncio.create_task(self._main(recorded, is_retry), name="livekit_hardened.close")
+        closer.add_done_callback(lambda _: timing.stop())
+        recorded.set()
+        call.begin_close(closer, self._report)
+
+    def needs_retry(self) -> bool:
+        return not self._report().complete
+
+    async def _main(self, recorded: asyncio.Event, is_retry: bool) -> None:
+        await recorded.wait()  # waits only under an eager task factory
+        call = self._call
+        if call.closer is not asyncio.current_task():  # begin() failed
+            return
+        call.deadline.leave_enclosing()  # the caller may be inside start()
+        before = {step: step.attempts for step in call.ledger.steps if is_retry}
+        try:
+            try:
+                await self._run(is_retry)
+            except Exception:  # a bug of ours. Each stage skips what is done, so go through again.
+                call.note_own_error("the close")
+                for stage in (self._close, self._send_close_event, self._release_the_rest):
+                    with contained(call, "the close"):
+                        await stage()
+        finally:
+            with contained(call, "listing what is left"):
+                self._timing.stop()
+                for task in call.tasks.alive():
+                    reaping.hold(task, call.tasks.report_late(task, always=True)[0].name)
+            self._spent += self._loop.time() - self._timing.started
+            call.end_close()
+        with contained(call, "recording the close"):
+            steps = [step for step in call.ledger.steps if step.attempts != before.get(step)]
+            span = close_span.get(call) or trace.get_current_span()
+            telemetry.record_close(
+                self._report(), steps, self._timing.started, span, retry=is_retry
+            )
+
+    async def _run(self, is_retry: bool) -> None:
+        if is_retry:
+            self._cancel_again()
+        else:
+            await self._close()
+        await self._release_the_rest()
+
+    async def _close(self) -> None:
+        call, session = self._call, self._call.session
+        for task in call.tasks.alive(Role.WORK):
+            call.tasks.report_if_named(task)
+
+        upstream_finished = await self._run_upstream()
+        if not call.close_event_sent:
+            # Upstream gave up half-way, or did nothing since start() never finished.
+            session._closing = True
+            await self._finish_activities(interrupt=not self._request.drain)
+            await activities.await_realtime_closes(call)
+            session._started, session._activity, session._next_activity = False, None, None
+            resources.watch_session(call)
+            with releasing(call, session), upstream_step(call, "detach"):
+                resources.detach_io(session)
+            session._started = True
+            upstream_finished = await self._run_upstream()
+        await self._send_close_event()
+        for step in () if upstream_finished else resources.watch_session(call):
+            if step.due:
+                call.start_release(step)
+
+        if upstream_finished and not call.forced:
+            for task in activities.tools_of_open_toolsets(call):
+                leave_to_application(call, task)
+        for activity in call.activities:
+            # Replaced by a handoff, so upstream's close missed it; a tool still awaits it.
+            if isinstance(activity.agent, AgentTask) and not activity.agent.done():
+                with contextlib.suppress(Exception):
+                    activity.agent.cancel()
+        await self._wait_for(call.tasks.alive(Role.WORK, Role.RELAY), 0.25)
+        await self._finish_activities(interrupt=True)
+
+    async def _run_upstream(self) -> bool:
+        """Returns whether it ran to its end."""
+        call = self._call
+        resources.watch_session(call)
+        with (
+            releasing(call, call.session),
+            upstream_step(call, "close session", budgets.UPSTREAM_SHARE),
+        ):
+            await self._upstream()
+            return True
+        return False
+
+    async def _send_close_event(self) -> None:
+        session, request = self._call.session, self._request
+        session._started = False
+        if not self._call.close_event_sent:
+            session.emit("close", CloseEvent(reason=request.reason, error=request.error))
+
+    async def _finish_activities(self, *, interrupt: bool) -> None:
+        for activity in self._call.open_activities():
+            if interrupt:
+                activities.interrupt_speech(activity)
+            await activities.finish(self._call, activity)
+
+    def _cancel_again(self) -> None:
+        for step in self._call.ledger.running():
+            step.note_retry()
+            if step.task is not None:
+                self._call.tasks.cancel(step.task)
+
+    async def _release_the_rest(self) -> None:
+        call = self._call
+        self._timing.start_close()  # the work is over, so `drain` has no further say
+        # Nothing reads from these any more. In a healthy close there are none, as a rule.
+        self._cancel_once(call.tasks.alive(), report=call.forced)
+        await self._wait_for(call.tasks.alive(), 0.25)
+
+        for old in call.resources.take_left_over():
+            watch_owned(call, old.target, old.name, inline=True)
+        for step in [*call.ledger.steps, *call.resources.owned()]:
+            if step.due:
+                call.start_release(step)
+        with call.deadline.share(1.0):
+            while tasks := call.tasks.alive():
+                await asyncio.wait(tasks)
+
+        if call.tasks.alive():
+            silence_streams(call)
+            await reaping.reap(call.tasks.alive, self._timing.ends_at, self._report_and_cancel)
+        if call.session._activity_lock.locked():  # by a task that will not die
+            call.session._activity_lock = asyncio.Lock()
+
+    async def _wait_for(self, tasks: list[Task], fraction: float) -> None:
+        if tasks:
+            with self._call.deadline.share(fraction):
+                await asyncio.wait(tasks)
+
+    def _force(self) -> None:
+        """The drain budget has run out: cancel the work, and interrupt the speech."""
+        call = self._call
+        call.session._closing = True
+        running = call.tasks.alive(Role.WORK, Role.RELAY, Role.SPEECH)
+
+        def end_replies() -> None:
+            self._cancel_once([task for task in running if not task.done()], report=True)
+            for activity in call.activities:
+                activities.end_speech(activity)
+
+        # Until then the replies unwind by themselves, and write the interrupted transcript.
+        self._timing.after_unwinding(end_replies)
+        for step in call.ledger.running():
+            step.note_wait()
+        for task in running:
+            if not call.tasks.is_releasing(task):
+                call.tasks.report_late(task)
+        self._cancel_once(call.tasks.alive(Role.WORK), report=False)
+        for activity in call.open_activities():
+            activities.interrupt_speech(activity)
+            activities.stop_awaiting_transcript(activity)
+            waits.break_lock(activity._lock)
+
+    def _cancel_once(self, tasks: list[Task], *, report: bool) -> None:
+        for task in tasks:
+            if report and not self._call.tasks.is_releasing(task):
+                self._call.tasks.report_late(task)
+            self._call.tasks.cancel_once(task)
+
+    def _report_and_cancel(self, task: Task) -> None:
+        self._call.tasks.report_late(task)
+        self._call.tasks.cancel(task)
+
+    def _report(self) -> CloseReport:
+        call, now = self._call, self._loop.time()
+        under_way = call.closer is not None
+        return CloseReport(
+            reason=self._request.reason.value,
+            duration=round(self._spent + under_way * (now - self._timing.started), 3),
+            forced=call.forced,
+            finished=not under_way,
+            steps=call.ledger.reports(now),
+        )

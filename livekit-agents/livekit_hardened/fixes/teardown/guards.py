@@ -1,0 +1,177 @@
+"""Wraps the waits in upstream's close, so that it moves on from one that hangs or raises.
+
+Outside a close, each guard only calls the original.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from typing import Any
+
+from livekit.agents import AgentTask
+from livekit.agents.utils import aio
+from livekit.agents.voice import agent_activity, agent_session, audio_recognition, tool_executor
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import AudioRecognition
+
+from ... import budgets
+from ...call.call import Call, call_of
+from ...call.tasks import Role, claim_of, current_claim, note_cancelled
+from ...patching import Original, Patch
+from ...seams import upstream_is_at_least
+from . import activities
+from .releases import releasing
+from .resources import watch_activity, watch_session
+from .steps import closing_here, contained, note_close_span, upstream_step
+
+
+def _closing_around() -> Call | None:
+    """The call that owns the running task, if it is closing."""
+    claim = current_claim()
+    return claim.call if claim and claim.call.closer else None
+
+
+def _note_activity(self: AgentActivity, *_: Any, **__: Any) -> None:
+    if call := call_of(self._session):
+        call.note_activity(self, still_matters=activities.unfinished)
+
+
+async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    if (call := closing_here(self._session)) is None:
+        if call := call_of(self._session):
+            watch_activity(call, self)  # before a handoff takes its connections away
+        return await original(self, *args, **kwargs)
+
+    note_close_span(call)
+    drained = False
+    # What on_exit itself closes is the application's business.
+    with releasing(call, None), upstream_step(call, f"drain {type(self.agent).__name__}"):
+        if not self._started:
+            async with self._lock:  # held while it starts
+                pass
+        # No on_exit is owed to an agent that never entered, or that a handoff left paused.
+        left_paused = call.close_event_sent and self.scheduling_paused
+        if self._started and not self._closed and not left_paused:
+            await original(self, *args, **kwargs)
+            drained = True
+    if not drained:
+        with upstream_step(call, f"stop {type(self.agent).__name__}"):
+            async with self._lock:
+                await self._pause_scheduling_task()
+    if call.forced:
+        activities.end_speech(self)
+    watch_session(call)
+    return None
+
+
+async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    if (call := closing_here(self._session)) is None:
+        return await _recording_releases(original, self, *args, **kwargs)
+    watch_activity(call, self)
+    with releasing(call, self), upstream_step(call, f"close {type(self.agent).__name__}", 0.7):
+        await original(self, *args, **kwargs)
+    await activities.await_realtime_closes(call)
+    watch_session(call)
+    return None
+
+
+async def _recording_releases(
+    original: Original, self: AgentActivity, *args: Any, **kwargs: Any
+) -> Any:
+    """A handoff releases resources too. If it never finishes, the close must know which."""
+    if (call := call_of(self._session)) is None:
+        return await original(self, *args, **kwargs)
+    watch_activity(call, self)
+    with releasing(call, self):
+        result = await original(self, *args, **kwargs)
+    if call.closer is None:
+        call.resources.forget_holder(self)
+    return result
+
+
+async def _wait_for_inactive(
+    original: Original, self: AgentTask[Any], *args: Any, **kwargs: Any
+) -> Any:
+    if (call := _closing_around()) is None:
+        return await original(self, *args, **kwargs)
+    with call.deadline.share(0.3):
+        return await original(self, *args, **kwargs)
+    if self._activity is not None:
+        await activities.finish(call, self._activity)
+    return None
+
+
+async def _bounded(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if (call := _closing_around()) is None:
+        return await original(*args, **kwargs)
+    with call.deadline.share():
+        return await original(*args, **kwargs)
+    return None
+
+
+def _commit_user_turn(
+    original: Original, self: AudioRecognition, *args: Any, transcript_timeout: float, **kwargs: Any
+) -> Any:
+    if call := closing_here(self._session):
+        # The interim words are saved when this wait ends, so it must end before the close's.
+        fits = call.deadline.left() * budgets.TRANSCRIPT_SHARE
+        transcript_timeout = min(transcript_timeout, fits)
+    return original(self, *args, transcript_timeout=transcript_timeout, **kwargs)
+
+
+_upstream_cancel_and_wait = aio.cancel_and_wait
+
+
+@functools.wraps(_upstream_cancel_and_wait)
+async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
+    # Runs a dozen times a turn, so it does without `Patch.wrap`.
+    if futures:
+        note_cancelled(futures)
+    if not futures or (call := _closing_around()) is None:
+        return await _upstream_cancel_and_wait(*futures, **options)
+    with call.deadline.share():
+        return await _upstream_cancel_and_wait(*futures, **options)
+    with contained(call, "giving up on cancelled tasks"):
+        for task in futures:
+            if isinstance(task, asyncio.Task) and not task.done():
+                if claim_of(task) is None:  # its creator wanted it ended, and now the close must
+                    call.tasks.adopt(task, Role.BACKGROUND)
+                if not call.tasks.is_releasing(task):
+                    call.tasks.report_late(task)
+                    call.tasks.cancel(task)
+
+
+async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
+    was_open = self.agent._activity is self
+    result = await original(self, *args, **kw)
+    if was_open and self.agent._activity is not self:
+        # A stuck handoff has come back to life after the close finished its work for it.
+        raise asyncio.CancelledError
+    return result
+
+
+async def _resume_scheduling(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
+    if self._closed:  # start() resumed after the close
+        raise asyncio.CancelledError
+    return await original(self, *args, **kw)
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentActivity, "_lock", "_started", "_closed", "scheduling_paused")
+    patch.awaits(AgentActivity, "_pause_scheduling_task")
+    patch.before(AgentActivity, "start", _note_activity)
+    patch.wrap(AgentActivity, "drain", _drain)
+    patch.wrap(AgentActivity, "aclose", _aclose)
+    patch.wrap(AgentActivity, "pause", _recording_releases)
+    patch.wrap(AgentActivity, "_close_session", _close_session)
+    patch.wrap(AgentActivity, "_resume_scheduling_task", _resume_scheduling)
+    patch.wrap(AgentTask, "_wait_for_inactive", _wait_for_inactive)
+    patch.wrap(tool_executor._ToolExecutor, "drain", _bounded)
+    private = "_" if upstream_is_at_least("1.6.5") else ""
+    patch.wrap(AudioRecognition, f"{private}aclose", _bounded)
+    patch.wrap(AudioRecognition, f"{private}commit_user_turn", _commit_user_turn)
+    patch.assign(aio, "cancel_and_wait", _cancel_and_wait)
+    for module in (agent_session, agent_activity, audio_recognition, tool_executor):
+        imported = hasattr(module, "cancel_and_wait")
+        patch.check(not imported, f"{module.__name__} now imports cancel_and_wait by name")

@@ -1,0 +1,112 @@
+"""The session's entry points: starting a call, and starting or joining its close."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from typing import Any
+
+from livekit.agents import AgentSession, AgentTask, CloseEvent, CloseReason
+
+from ... import budgets
+from ...aio import stacks, waits
+from ...aio.ledger import Step
+from ...call.call import Call, call_for_start, call_of
+from ...call.tasks import Task, claim_of
+from ...patching import Original, Patch, Slot
+from .closing import Close, Request
+from .releases import releasing
+from .steps import closing_here, contained, note_close_span
+
+_close = Slot[Close]("close")
+
+
+async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+    while (call := call_of(self)) and call.closer:
+        await asyncio.wait([call.closer])
+
+    restarting = call is not None and call.ledger.close_has_begun
+    if restarting or (self._closing_task and self._closing_task.done()):
+        self._closing_task = None  # upstream keeps it, and then ignores the next shutdown()
+    call = call_for_start(self)
+
+    # In the caller's task, whose trace context start() sets. A forced close ends it by an error.
+    with call.deadline.share(budgets.UNWIND_SHARE):
+        try:
+            return await original(self, *args, **kwargs)
+        except asyncio.CancelledError:
+            # The close cancelled a task that start() awaited; its caller was not cancelled.
+            if not call.forced or getattr(asyncio.current_task(), "cancelling", int)():
+                raise
+    raise RuntimeError("the session was closed while start() was stuck")
+
+
+async def _aclose_impl(
+    original: Original, self: AgentSession[Any], *args: Any, reason: CloseReason, **kwargs: Any
+) -> Any:
+    upstream = functools.partial(original, self, *args, reason=reason, **kwargs)
+    if (call := call_of(self)) is None:
+        return await upstream()
+
+    for _ in range(2):  # the second time only after a bug of ours
+        with contained(call, "beginning the close"):
+            if not call.ledger.close_has_begun:
+                request = Request(reason, kwargs.get("drain", False), kwargs.get("error"))
+                _close.set(call, Close(call, upstream, request)).begin()
+            elif call.closer is None and (close := _close.get(call)) and close.needs_retry():
+                close.begin()
+            break
+    if not call.ledger.close_has_begun:  # upstream's close is better than none
+        return await upstream()
+    if call.closer is not None:
+        await _join(call, call.closer)
+    return None
+
+
+async def _join(call: Call, closer: Task) -> None:
+    """A caller that the close is waiting for must not wait in turn. That can begin at any time."""
+
+    def is_part_of_close(task: Task) -> bool:
+        claim = claim_of(task)
+        return claim is not None and claim.call is call
+
+    caller = asyncio.current_task()
+    if caller is None or is_part_of_close(caller):
+        return
+    with contained(call, "looking for a circular wait"):
+        # A task with code of its own may be awaited only briefly, and must not go on too early.
+        patience = budgets.CIRCULAR_WAIT if stacks.component(stacks.of_task(caller)) else 0.0
+        awaited_for, pause = 0.0, budgets.REPEAT * 5
+        while not closer.done():
+            awaited_for = awaited_for + pause if waits.is_awaited(caller, is_part_of_close) else 0.0
+            if awaited_for > patience:
+                return
+            await asyncio.wait([closer], timeout=pause)
+        return
+    await asyncio.wait([closer])
+
+
+def _emit(original: Original, self: AgentSession[Any], event: str, *args: Any, **kw: Any) -> None:
+    if event != "close" or (call := closing_here(self)) is None:
+        original(self, event, *args, **kw)
+    elif not call.close_event_sent:
+        note_close_span(call)
+        step = Step(call.ledger, "close handlers")
+        with releasing(call, None), contextlib.suppress(Exception), step:
+            call.note_close_event()
+            original(self, event, *args, **kw)
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentSession, "_started", "_closing", "_closing_task")
+    patch.require(AgentSession, "_activity", "_next_activity", "_activity_lock")
+    patch.require(CloseEvent, "reason", "error")
+    patch.calls(AgentTask, "cancel")
+    patch.awaits(AgentSession, "_aclose_impl", reason=..., drain=..., error=...)
+    patch.uses(AgentSession, None, "close")
+    for closer in ("aclose", "_close_soon", "_on_error"):
+        patch.uses(AgentSession, closer, "_aclose_impl")
+    patch.wrap(AgentSession, "start", _start)
+    patch.wrap(AgentSession, "_aclose_impl", _aclose_impl)
+    patch.wrap(AgentSession, "emit", _emit)

@@ -1,0 +1,224 @@
+"""Watches each resource being released, so that one cannot hold up or break the others."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from livekit.agents import llm, stt, tts, vad
+
+from ...aio.ledger import Release, Step
+from ...call.call import Call
+from ...call.tasks import Task, claim_of
+from ...patching import Original, Patch, Slot, wrap_subclass
+from ...seams import upstream_is_at_least
+from .steps import contained
+
+
+class _Owner(NamedTuple):
+    call: Call
+    step: Step
+    inline: bool
+
+
+class _Pass(NamedTuple):
+    """One go at releasing what a session or an activity shares."""
+
+    call: Call
+    holder: object
+    seen: set[Step]
+
+
+_owner = Slot[_Owner]("owner")
+_pass: ContextVar[_Pass | None] = ContextVar("releasing", default=None)
+
+
+def watch_owned(call: Call, target: object, name: str, *, inline: bool) -> None:
+    """Watch a stream or connection that only this call uses, whichever task closes it.
+
+    With `inline`, it is closed in the task that asks: it may have entered scopes there.
+    """
+    owner = _owner.get(target)
+    if not (isinstance(owner, _Owner) and owner.call is call) and _route(
+        target, "aclose", _close_owned
+    ):
+        step = Step(call.ledger, name, functools.partial(_release, target), target=target)
+        _owner.set(target, _Owner(call, step, inline))
+        call.resources.own(step)
+
+
+def watch_realtime(call: Call, session: llm.RealtimeSession[Any], name: str) -> None:
+    watch_owned(call, session, name, inline=False)
+    if upstream_is_at_least("1.9.0"):  # a subclass can then be released without its aclose()
+        _route(session, "_release_and_close", _release_realtime)
+
+
+def watch_shared(call: Call, holder: object, target: object, name: str, method: str) -> Step | None:
+    """Watch something that other sessions or agents may hold too, such as a toolset.
+
+    A call to `method` counts as this holder's release only inside `releasing`.
+    """
+
+    async def again() -> None:
+        with releasing(call, holder):
+            await _release(target, method)
+
+    if (step := call.resources.shared(holder, target, method)) is None:
+        is_device = method == "on_detached"
+        wrapper = _detach_shared if is_device else functools.partial(_close_shared, method)
+        if _route(target, method, wrapper):
+            step = Step(call.ledger, name, again, target=target)
+            call.resources.share(holder, method, step)
+    return step
+
+
+def leave_to_application(call: Call, task: Task) -> None:
+    """Give up a task, with the streams that it has open."""
+    call.tasks.disown(task)
+    for stream in call.resources.opened_by(task):
+        call.resources.forget(stream)
+        _owner.clear(stream.target)
+        for field in list(vars(stream.target).values()):
+            if isinstance(field, asyncio.Task) and claim_of(field):
+                leave_to_application(call, field)
+
+
+@contextlib.contextmanager
+def releasing(call: Call, holder: object | None) -> Iterator[None]:
+    """Count the releases in this block as those of `holder`, or with None as nobody's."""
+    outer = _pass.get()
+    _pass.set(None if holder is None else _Pass(call, holder, set()))
+    try:
+        yield
+    finally:
+        _pass.set(outer)
+
+
+def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
+    """Route `method` of the target's class through `wrapper`. False if that would miss calls."""
+    cls = type(target)
+    current = getattr(cls, method, None)
+    if type(current) is not FunctionType or method in getattr(target, "__dict__", (method,)):
+        return False
+    wrap_subclass(cls, method, functools.partial(_plain_calls, wrapper))
+    return True
+
+
+def _plain_calls(wrapper: Any, original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
+    """Upstream passes no arguments, so a call with any is the application's own."""
+    return original(self, *args, **kwargs) if args or kwargs else wrapper(original, self)
+
+
+async def _release(target: object, method: str = "aclose") -> None:
+    """Release `target` on the close's own initiative, perhaps after an attempt was cut short."""
+    # A task that an earlier attempt awaited and that ended badly would only raise again.
+    server = getattr(target, "_mcp_server", None)
+    for owner, field in ((target, "_metrics_task"), (server, "_client_task")):
+        if isinstance(task := getattr(owner, field, None), asyncio.Future) and task.done():
+            setattr(owner, field, asyncio.gather())
+    if inspect.isawaitable(result := getattr(target, method)()):
+        await result
+
+
+async def _attempt_apart(call: Call, step: Step, release: Release) -> None:
+    with contained(call, "releasing a resource"):
+        if step.due:
+            attempt = call.start_release(step, release)
+            with call.deadline.share():
+                await asyncio.wait([attempt])
+        return
+    if step.due:  # after a bug of ours
+        with contextlib.suppress(Exception), call.deadline.share(), step:
+            await release()
+
+
+async def _close_owned(original: Original, self: object) -> None:
+    owner = _owner.get(self)
+    if owner is None or owner.step.task is asyncio.current_task():
+        await original(self)
+        return
+    call, step, inline = owner
+    if call.closer and not inline:
+        await _attempt_apart(call, step, functools.partial(original, self))
+    elif step.running:  # a plugin closing itself from its own task
+        await original(self)
+    elif step.outcome != "ok":  # else the close has done it for a task that was stuck
+        try:
+            with step:
+                await original(self)
+        except Exception:
+            if call.closer is None:
+                raise
+        finally:
+            if not call.ledger.close_has_begun:
+                _owner.clear(self)
+                call.resources.forget(step, retry_at_close=step.pending)
+
+
+async def _release_realtime(original: Original, self: object) -> asyncio.Future[Any]:
+    """Upstream expects the future of the rest of the close, even if we gave up on its start."""
+    rest: asyncio.Future[Any] = asyncio.gather()
+
+    async def release(_: object) -> None:
+        nonlocal rest
+        rest = await original(self)
+
+    await _close_owned(release, self)
+    return rest
+
+
+def _being_released(target: object, method: str) -> tuple[Call, Step] | None:
+    if (found := _pass.get()) is None:
+        return None
+    call, holder, seen = found
+    step = call.resources.shared(holder, target, method)
+    if step is None or call.tasks.is_releasing(asyncio.current_task(), target):
+        return None
+    if call.ledger.close_has_begun and call.closer is None:  # a task that has outlived the close
+        return None
+    if step in seen and step.release:
+        # Asked for twice in one pass, as when two toolsets share a third and count its users.
+        step = Step(call.ledger, step.name, step.release, target=target)
+    seen.add(step)
+    return call, step
+
+
+async def _close_shared(method: str, original: Original, self: object) -> None:
+    if (found := _being_released(self, method)) is None:
+        await original(self)
+    elif found[0].closer:
+        await _attempt_apart(*found, functools.partial(original, self))
+    else:  # a handoff: only keep the record
+        with found[1]:
+            await original(self)
+
+
+def _detach_shared(original: Original, self: object) -> None:
+    found = _being_released(self, "on_detached")
+    if found is None or asyncio.current_task() is not found[0].closer:
+        original(self)
+        return
+    with contextlib.suppress(Exception), found[1]:
+        original(self)
+
+
+def plan(patch: Patch) -> None:
+    streams = stt.RecognizeStream, llm.LLMStream, tts.SynthesizeStream, tts.ChunkedStream
+    for stream in (*streams, vad.VADStream):
+        patch.require(stream, "_metrics_task")
+        patch.awaits(stream, "aclose")
+    patch.awaits(llm.RealtimeSession, "aclose")
+    if upstream_is_at_least("1.9.0"):
+        patch.awaits(llm.RealtimeSession, "_release_and_close")
+    # By its text: importing it needs an extra, and takes longer than all our other work.
+    spec: Any = importlib.util.find_spec("livekit.agents.llm.mcp")
+    if source := spec.loader.get_source(spec.name):
+        for field in ("_mcp_server", "_client_task"):
+            patch.check(f"self.{field} =" in source, f"{spec.name} no longer sets {field}")

@@ -1,0 +1,109 @@
+"""Where upstream keeps the resources of a session and of an activity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from livekit.agents import AgentSession, llm
+from livekit.agents.voice import io
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import AudioRecognition
+from livekit.agents.voice.remote_session import SessionHost
+from livekit.agents.voice.room_io import RoomIO
+
+from ...aio.ledger import Step
+from ...call.call import Call
+from ...patching import Patch
+from ...seams import upstream_is_at_least
+from .releases import watch_owned, watch_realtime, watch_shared
+from .steps import contained
+
+_IO = (("input", "audio"), ("input", "video"), ("output", "audio"), ("output", "transcription"))
+_ROOM_PARTS = (
+    *("_pre_connect_audio_handler", "_audio_input", "_video_input", "_tr_synchronizer"),
+    *("_user_tr_output", "_agent_tr_output", "_audio_output"),
+)
+
+
+def watch_session(call: Call) -> list[Step]:
+    """Watch what the session holds now. Returns what upstream's close releases directly."""
+    session = call.session
+    with contained(call, "listing the session's resources"):
+        devices = [getattr(getattr(session, side), kind) for side, kind in _IO]
+        _watch(call, session, devices, "on_detached")
+        if room := session._room_io:
+            _watch(call, session, [getattr(room, part) for part in _ROOM_PARTS])
+        if host := _own_host(session):
+            _watch(call, session, [host._transport], "close")
+        _watch(call, session, _nested(session.tools))
+        parts = [session._amd, session._recorder_io, session._ivr_activity, host, room]
+        return _watch(call, session, [*parts, *_toolsets(session.tools)])
+    return []
+
+
+def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
+    """Watch what the activity holds now. Returns its toolsets."""
+    with contained(call, "listing an agent's resources"):
+        # A handoff passes these two on to the next activity, so they are the call's.
+        if activity._rt_session is not None and activity.llm is not None:
+            watch_realtime(call, activity._rt_session, f"{activity.llm.label} session")
+        if (recognition := activity._audio_recognition) and recognition._turn_detector_stream:
+            stream = recognition._turn_detector_stream
+            watch_owned(call, stream, "turn detector stream", inline=False)
+        tools = [*activity._mcp_tools, *activity.agent.tools]
+        _watch(call, activity, _nested(tools))
+        return _watch(call, activity, _toolsets(tools))
+    return []
+
+
+def detach_io(session: AgentSession[Any]) -> None:
+    for side, kind in _IO:
+        setattr(getattr(session, side), kind, None)
+
+
+def _own_host(session: AgentSession[Any]) -> SessionHost | None:
+    """From 1.9.0 the host in a job's room is the job's, and outlives the session."""
+    if upstream_is_at_least("1.9.0") and not session._owns_session_host:  # type: ignore[attr-defined, unused-ignore]
+        return None
+    return session._session_host
+
+
+def _watch(
+    call: Call, holder: object, targets: Iterable[Any], method: str = "aclose"
+) -> list[Step]:
+    steps = []
+    for target in targets:
+        if target is not None:
+            is_toolset = isinstance(target, llm.Toolset)
+            name = f"toolset {target.id!r}" if is_toolset else f"{type(target).__name__}.{method}"
+            steps.append(watch_shared(call, holder, target, name, method))
+    return [step for step in steps if step]
+
+
+def _toolsets(tools: Iterable[object]) -> list[llm.Toolset]:
+    return [tool for tool in tools if isinstance(tool, llm.Toolset)]
+
+
+def _nested(tools: Iterable[object]) -> Iterator[llm.Toolset]:
+    """Watched, but only ever closed by the toolset around them, which may want them left open."""
+    for toolset in _toolsets(tools):
+        inner = _toolsets(getattr(toolset, "_tools", ()))  # a subclass may skip __init__
+        yield from inner
+        yield from _nested(inner)
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentSession, "_amd", "_recorder_io", "_ivr_activity", "_session_host")
+    patch.require(AgentSession, "_room_io", "tools", "input", "output")
+    patch.require(io.AgentInput, "audio", "video")
+    patch.require(io.AgentOutput, "audio", "transcription")
+    patch.calls(io.AudioInput, "on_detached")
+    patch.require(RoomIO, *_ROOM_PARTS)
+    patch.require(SessionHost, "_transport")
+    patch.require(AgentActivity, "_rt_session", "_mcp_tools", "_audio_recognition", "llm")
+    patch.require(AudioRecognition, "_turn_detector_stream")
+    patch.require(llm.Toolset, "_tools", "id")
+    patch.awaits(llm.Toolset, "aclose")
+    if upstream_is_at_least("1.9.0"):
+        patch.require(AgentSession, "_owns_session_host")

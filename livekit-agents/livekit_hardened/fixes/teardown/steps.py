@@ -1,0 +1,51 @@
+"""Running upstream's code, and our own, so that the close outlives whatever happens in it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from opentelemetry import trace
+
+from ...aio.ledger import Step
+from ...call.call import Call, call_of
+from ...patching import Slot
+
+close_span = Slot[trace.Span]("close_span")
+"""On a call: the span of upstream's close, which the degraded steps go under."""
+
+
+def note_close_span(call: Call) -> None:
+    """Call this from inside upstream's close."""
+    if close_span.get(call) is None:
+        close_span.set(call, trace.get_current_span())
+
+
+def closing_here(session: object) -> Call | None:
+    """The session's call, if the running task is the one that closes it."""
+    call = call_of(session)
+    return call if call and call.closer and call.closer is asyncio.current_task() else None
+
+
+@contextlib.contextmanager
+def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[Step]:
+    """Run upstream's code as a step of the close, which goes on if that hangs or raises."""
+    step = Step(call.ledger, name, container=True)
+    with contextlib.suppress(Exception), call.deadline.share(fraction, step.note_cut):
+        try:
+            with step:
+                yield step
+        except asyncio.CancelledError as error:
+            # Upstream awaits a hook's task directly, so cancelling the hook would end the close.
+            if type(error) is not asyncio.CancelledError:
+                raise
+
+
+@contextlib.contextmanager
+def contained(call: Call, place: str) -> Iterator[None]:
+    """A bug of ours in this block is logged and reported, and the call carries on."""
+    try:
+        yield
+    except Exception:
+        call.note_own_error(place)

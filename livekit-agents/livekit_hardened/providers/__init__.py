@@ -1,0 +1,1 @@
+"""Attempts, health and probes, shared by the fallback adapters."""

@@ -1,0 +1,27 @@
+"""The failover fixes' limits, each with its reason."""
+
+# How often a request is checked for silence, at most; also how late a timeout can be.
+SILENCE_CHECK = 0.25
+
+# An LLM plugin yields nothing while a model reasons or spells out a tool call. As long as its
+# connection shows activity, it gets this many timeouts between chunks.
+BUSY_LLM_TIMEOUTS = 6
+
+# How long failover waits for a failed stream or socket to close before leaving it to do so alone.
+FAILED_CLOSE_WAIT = 0.05
+# It is then cancelled after this long, which is what upstream allows a whole session in a job.
+BACKGROUND_CLOSE = 60.0
+# Longer for a realtime session: restarting a healthy one should not hold two connections at once.
+REALTIME_CLOSE_WAIT = 1.0
+# Upstream's default connection timeout; its realtime adapter takes none.
+REALTIME_START = 10.0
+
+# A streaming STT probe is redialled after these pauses, doubling from the first to the last.
+FIRST_REDIAL, LAST_REDIAL = 1.0, 30.0
+# One that hears only a quiet caller is replaced, so that another call may take the slot.
+STT_PROBE_LIFE = 60.0
+
+# Seconds of audio kept for the next STT: enough for three silent providers at default settings.
+REPLAY_LIMIT = 60.0
+# Between utterances only this much is kept, since a provider reports speech after it has begun.
+REPLAY_LOOK_BACK = 3.0

@@ -1,0 +1,157 @@
+"""Checks of what a fix assumes about upstream. Each mismatch is noted, in words, in `problems`."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import hashlib
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from inspect import Parameter
+from types import CodeType, ModuleType
+from typing import Any
+
+from .replaced_bodies import REVIEWED
+
+
+def parse_release(release: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", release)[:3])
+
+
+@functools.cache
+def upstream_is_at_least(release: str) -> bool:
+    return parse_release(sys.modules["livekit.agents"].__version__) >= parse_release(release)
+
+
+class Seams:
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.names: list[tuple[Any, str]] = []
+        """Each class or module that was checked, with the name that was looked for."""
+
+    def check(self, holds: object, problem: str) -> bool:
+        if not holds:
+            self.problems.append(problem)
+        return bool(holds)
+
+    def require(self, owner: Any, *names: str) -> bool:
+        """Attributes of a class or module, or fields that the class's methods set on `self`."""
+        self.names += [(owner, name) for name in names]
+        missing = [name for name in names if not _has(owner, name)]
+        self.problems += [f"{owner.__name__}.{name} not found" for name in missing]
+        return not missing
+
+    def calls(self, owner: Any, name: str, /, *args: object, **kwargs: object) -> None:
+        """We call this plain method with arguments of this shape."""
+        self._check_call(owner, name, args, kwargs, is_async=False)
+
+    def awaits(self, owner: Any, name: str, /, *args: object, **kwargs: object) -> None:
+        """We await this method with arguments of this shape."""
+        self._check_call(owner, name, args, kwargs, is_async=True)
+
+    def uses(self, owner: Any, name: str | None, *words: str) -> None:
+        """A method, or with None any method of the class, has these names or strings in it."""
+        if name is None:
+            codes, label = list(_methods(owner)), owner.__name__
+        elif self.require(owner, name):
+            codes, label = [_function(owner, name).__code__], f"{owner.__name__}.{name}"
+        else:
+            return
+        found = {word for code in codes for word in _words(code)}
+        self.problems += [f"{label} no longer uses {word!r}" for word in words if word not in found]
+
+    def knows_body(self, owner: Any, name: str) -> None:
+        """We do this function's work in its place, so a change to it would be dropped."""
+        if self.require(owner, name) and (digest := body_digest(_function(owner, name))):
+            label = f"{owner.__name__}.{name}"
+            self.check(digest in REVIEWED.get(label, ()), f"{label} has a new body ({digest})")
+
+    def fits(self, owner: Any, name: str, wrapper: Callable[..., Any], *, skip: int) -> None:
+        """Upstream has each parameter that `wrapper` names after its first `skip`."""
+        if not self.require(owner, name):
+            return
+        label, function = f"{owner.__name__}.{name}", _function(owner, name)
+        if not self.check(callable(function), f"{label} is no longer a function"):
+            return
+        if inspect.iscoroutinefunction(wrapper):
+            self.check(inspect.iscoroutinefunction(function), f"{label} is no longer async")
+        theirs = list(inspect.signature(function).parameters.values())
+        for index, ours in enumerate(list(inspect.signature(wrapper).parameters.values())[skip:]):
+            if ours.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+                continue
+            candidates = theirs if ours.kind is Parameter.KEYWORD_ONLY else theirs[index:][:1]
+            self.check(
+                any((p.name, p.kind) == (ours.name, ours.kind) for p in candidates),
+                f"{label} no longer has the {ours.kind.description} parameter {ours.name!r}",
+            )
+
+    def _check_call(
+        self, owner: Any, name: str, args: tuple[object, ...], kwargs: Any, *, is_async: bool
+    ) -> None:
+        if not self.require(owner, name):
+            return
+        label, function = f"{owner.__name__}.{name}", _function(owner, name)
+        now = "no longer" if is_async else "now"
+        self.check(inspect.iscoroutinefunction(function) == is_async, f"{label} is {now} async")
+        try:
+            inspect.signature(function).bind(*[None] * isinstance(owner, type), *args, **kwargs)
+        except TypeError as error:
+            self.problems.append(f"{label} has changed its parameters: {error}")
+
+
+@functools.lru_cache(maxsize=1)
+def source_of(module: ModuleType) -> str:
+    """Empty where only bytecode was installed, which leaves just the other checks."""
+    return module.__loader__.get_source(module.__name__) or ""  # type: ignore[union-attr]
+
+
+def body_digest(function: Any) -> str | None:
+    """The same on every Python, and whatever the layout and the comment lines."""
+    lines = source_of(sys.modules[function.__module__]).splitlines(keepends=True)
+    if not lines:
+        return None
+    block = inspect.getblock(lines[function.__code__.co_firstlineno - 1 :])
+    code = "".join(line for line in block if not line.lstrip().startswith("#"))
+    return hashlib.sha256("".join(code.split()).encode()).hexdigest()[:10]
+
+
+def _function(owner: Any, name: str) -> Any:
+    """Upstream's own, under its decorators and our wrappers."""
+    return inspect.unwrap(getattr(owner, name, lambda: None))
+
+
+def _has(owner: Any, name: str) -> bool:
+    if hasattr(owner, name) or name in getattr(owner, "__pydantic_fields__", ()):
+        return True
+    return any(name in code.co_names and name in _fields_set_by(code) for code in _methods(owner))
+
+
+def _methods(owner: Any) -> Iterator[CodeType]:
+    for cls in getattr(owner, "__mro__", ()):
+        for member in vars(cls).values():
+            if inspect.isfunction(member):
+                yield inspect.unwrap(member).__code__
+
+
+@functools.cache
+def _fields_set_by(code: CodeType) -> set[str]:
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return {
+        store.argval
+        for load, store in itertools.pairwise(steps)
+        if store.opname == "STORE_ATTR"
+        # From Python 3.13, one instruction may load the value and `self` together.
+        and (load.argval[-1] if isinstance(load.argval, tuple) else load.argval) == "self"
+    }
+
+
+def _words(code: CodeType) -> Iterator[object]:
+    yield from code.co_names + code.co_varnames + code.co_cellvars
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        else:
+            yield from constant if isinstance(constant, (tuple, frozenset)) else [constant]

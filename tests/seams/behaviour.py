@@ -1,0 +1,215 @@
+"""For each fix, a short program whose result shows that it works. Public API only."""
+
+import asyncio
+import contextlib
+import functools
+
+from livekit import rtc
+from livekit.agents import Agent, AgentServer, JobExecutorType, llm, stt, tts, utils
+from livekit.agents.observability import Tagger
+from livekit.plugins import faults as fakes
+
+from failover.rigs import Rig
+from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from support import events, now, other_tasks, reached, settle
+from teardown.sites import CustomNodes, Phone, calls
+
+
+async def tagger():
+    tags = Tagger()
+    tags.success("booked")
+    tags.add("lk.fail")
+    return sorted(tags.tags), tags.outcome_reason
+
+
+async def event_emitter():
+    emitter, seen = rtc.EventEmitter(), []
+    emitter.once("x", lambda: seen.append("once"))
+    emitter.on("x", seen.append)
+    emitter.emit("x", 1)
+    emitter.off("x", seen.append)
+    emitter.emit("x", 2)
+    return seen
+
+
+async def speech_id():
+    session = fakes.offline_session(fakes.Faults())
+    stamped = []
+    session.llm.on("metrics_collected", lambda metrics: stamped.append(bool(metrics.speech_id)))
+    await session.start(Agent(instructions=""))
+    await session.generate_reply(user_input="hello")
+    await session.aclose()
+    return stamped
+
+
+async def requests(kind, *paths):
+    results = []
+    for path in paths:
+        rig = Rig(faults := fakes.Faults(), kind, path)
+        results.append(await rig.request())
+        faults.go_silent(rig.primary, times=1)
+        results.append((await asyncio.wait_for(rig.request(), 100), round(now())))
+        await settle()
+        await rig.adapter.aclose()
+        results.append((rig.changes, faults.still_open))
+    return results
+
+
+async def tts_audio():
+    faults = fakes.Faults()
+    rates = {"primary": 24000, "backup": 16000}
+    voices = [fakes.TTS(faults, name=n, sample_rate=r, num_channels=2) for n, r in rates.items()]
+    faults.fail("primary.stream")
+    async with tts.FallbackAdapter(voices, max_retry_per_tts=0).stream() as stream:
+        stream.push_text("one two")
+        stream.flush()
+        frame = (await asyncio.wait_for(anext(stream), 100)).frame
+    return frame.sample_rate, frame.num_channels
+
+
+async def stt_failover():
+    rig = Rig(faults := fakes.Faults(), "stt", "connect")
+    faults.hang(rig.primary, times=1)
+    async with rig.adapter.stream() as stream:
+        stream.push_frame(fakes.speech("hello"))
+        heard = (await asyncio.wait_for(anext(stream), 100)).alternatives[0].text
+    return heard, await requests("stt", "recognize")
+
+
+async def realtime_failover():
+    faults = fakes.Faults()
+    models = [fakes.RealtimeModel(faults, name=name) for name in "abc"]
+    session = llm.RealtimeModelFallbackAdapter(models).session()
+    await session.update_instructions("Be brief.")
+    faults.hang("b.update")
+    models[0].disconnect()
+    await settle(30)
+    live = [[child.instructions for child in model.sessions] for model in models]
+    await session.aclose()
+    return live, faults.still_open
+
+
+async def decision_failover():
+    from failover.decisions import Judges
+
+    judges = Judges(faults := fakes.Faults())
+    faults.swallow_cancellation("primary.evaluate", times=1)
+    return await asyncio.wait_for(judges.decide(), 100)
+
+
+async def stt_stream_adapter():
+    faults = fakes.Faults()
+    adapter = stt.StreamAdapter(stt=fakes.STT(faults, streaming=False), vad=fakes.VAD(faults))
+    metrics = events(adapter, "metrics_collected")
+    return (await adapter.recognize(fakes.speech("hi"))).alternatives[0].text, len(metrics)
+
+
+async def connection_pool():
+    async def connect(timeout):
+        return object()
+
+    pool = utils.ConnectionPool(connect_cb=connect, close_cb=lambda _: settle(1000))
+    pool.remove(await pool.get(timeout=1))
+    await pool.get(timeout=1)
+    await pool.aclose()
+    return round(now())
+
+
+async def teardown():
+    results = []
+    for point, move, options in [
+        ("nothing", Phone.playing, {}),
+        ("agent.tool", calls("look_up"), {"realtime": True}),
+        ("agent.on_exit", Phone.goodbye, {}),
+        ("agent.llm_node", Phone.reply, {"agent": CustomNodes}),
+        ("agent.on_user_turn_completed", Phone.speak, {}),
+        ("next_tools.setup", Phone.hand_off, {}),
+        ("stt.close", Phone.delegated, {}),
+        ("vad.close", Phone.playing, {}),
+    ]:
+        phone = Phone(faults := fakes.Faults(), **options)
+        set_teardown_budget(phone.session, TeardownBudget(4, 2))
+        faults.hang(point)
+        await phone.start()
+        await move(phone)
+        await settle(1)
+        phone.session.shutdown()
+        await settle(7)
+        if point != "nothing":
+            await reached(faults, point)
+        report = close_report(phone.session)
+        steps = sorted((step.name, step.outcome) for step in report.steps if step.outcome != "ok")
+        said = [item.type for item in phone.session.history.items]
+        results.append((len(phone.closes), faults.still_open, len(other_tasks()), steps, said))
+    return results
+
+
+async def job(*, bad_callback=True):
+    """In a thread of a worker that registers with no server."""
+    delivered, loop, ended = [], asyncio.get_running_loop(), asyncio.Event()
+    server = AgentServer(
+        job_executor_type=JobExecutorType.THREAD,
+        num_idle_processes=0,
+        host="127.0.0.1",
+        port=0,
+        load_fnc=lambda: 0.0,
+        ws_url="ws://127.0.0.1",
+        api_key="key",
+        api_secret="a secret of thirty-two characters",
+    )
+
+    async def on_session_end(context):
+        delivered.append("on_session_end")
+
+    @server.rtc_session(on_session_end=on_session_end)
+    async def entrypoint(context):
+        async def fail():
+            raise ValueError
+
+        async def bill():
+            await settle(0.01)
+            delivered.append("billing")
+            loop.call_soon_threadsafe(ended.set)
+
+        if bad_callback:
+            context.add_shutdown_callback(fail)
+        context.add_shutdown_callback(bill)
+        for _ in range(2):
+            session = fakes.offline_session(fakes.Faults(), session_close_transcript_timeout=0)
+            session.on("close", lambda event: delivered.append(event.reason.value))
+            await session.start(Agent(instructions=""), record=False)
+        context.shutdown()
+
+    started = asyncio.Event()
+    server.on("worker_started", started.set)
+    running = asyncio.create_task(server.run(unregistered=True))
+    first = asyncio.FIRST_COMPLETED
+    await asyncio.wait([running, asyncio.create_task(started.wait())], return_when=first)
+    if running.done():
+        running.result()
+    await server.simulate_job("room", fake_job=True)
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(ended.wait(), 15)
+    running.cancel()
+    return delivered
+
+
+async def healthy_job():
+    return "billing" in await job(bad_callback=False)
+
+
+PROGRAMS = {
+    "llm_failover": functools.partial(requests, "llm", "request"),
+    "tts_failover": functools.partial(requests, "tts", "stream", "synthesize"),
+    "tts_recovery": functools.partial(requests, "tts", "stream", "synthesize"),
+    "job_telemetry": healthy_job,
+    "startup_log": healthy_job,
+}
+
+
+def result_of(fix):
+    program = PROGRAMS.get(fix) or globals()[fix]
+    try:
+        return fakes.run(program(), virtual_time=program not in (job, healthy_job))
+    except Exception as error:
+        return repr(error)

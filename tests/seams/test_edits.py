@@ -1,0 +1,119 @@
+"""After any small edit to upstream, each fix either works as before or stands down."""
+
+import json
+import os
+import queue
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from livekit import agents, rtc
+from livekit.plugins import faults
+
+from livekit_hardened import status
+from seams.edits import Upstream
+
+KINDS = (
+    "rename _",
+    "rename the parameter",
+    "add a",
+    "rename the task",
+    "create",
+    "change the body",
+)
+FIXES = [fix.name for fix in status()]
+WORKERS = min(os.cpu_count(), 4)
+
+
+def copy_upstream(folder):
+    for package in (agents, rtc, faults):
+        source, target = (
+            Path(package.__file__).parent,
+            folder.joinpath(*package.__name__.split(".")),
+        )
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("resources"))
+        if (source / "resources").exists():  # native libraries and sounds
+            (target / "resources").symlink_to(source / "resources")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def copies(tmp_path_factory):
+    return [copy_upstream(tmp_path_factory.mktemp("upstream")) for _ in range(WORKERS)]
+
+
+@pytest.fixture(scope="module")
+def outcomes(copies):
+    """Tries each (changed files, fixes to observe, set-up) in a process of its own."""
+    idle = queue.Queue()
+    for folder in copies:
+        command = [sys.executable, Path(__file__).with_name("trial.py"), folder]
+        env = os.environ | {"LIVEKIT_AGENTS_PRELOAD_LOCAL_INFERENCE": "0"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        idle.put(subprocess.Popen(command, env=env, text=True, **pipes))
+
+    def outcome(trial):
+        worker = idle.get()
+        try:
+            print(json.dumps(trial, default=sorted), file=worker.stdin, flush=True)
+            return json.loads(worker.stdout.readline())
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        yield lambda trials: list(pool.map(outcome, trials))
+    for worker in idle.queue:
+        worker.communicate()
+
+
+@pytest.fixture(scope="module")
+def unedited(outcomes):
+    return outcomes([({}, FIXES, {})])[0]
+
+
+@pytest.fixture(scope="module")
+def edits(copies):
+    return Upstream(copies[0] / "livekit").edits()
+
+
+def differences(outcome, unedited):
+    if "crash" in outcome or outcome["own errors"]:
+        return [outcome.get("crash") or outcome["own errors"][0]]
+    results = outcome["results"].items()
+    return [
+        f"{fix} gives {result}" for fix, result in results if result != unedited["results"][fix]
+    ]
+
+
+def test_the_unedited_copy_works(unedited):
+    assert (unedited["down"], unedited["own errors"]) == ({}, [])
+    assert [result for result in unedited["results"].values() if "Error" in str(result)] == []
+    assert unedited["results"]["job"] == ["job_shutdown"] * 2 + ["on_session_end", "billing"]
+
+
+def test_each_fix_works_in_any_order_and_without_any_other(outcomes, unedited):
+    set_ups = [{"reverse": True}, *({"disable": fix} for fix in unedited["results"])]
+    results = outcomes([({}, FIXES, set_up) for set_up in set_ups])
+    assert [
+        (s, d) for s, r in zip(set_ups, results, strict=True) if (d := differences(r, unedited))
+    ] == []
+
+
+def test_there_are_edits_of_every_kind(edits):
+    names = [edit.name for edit in edits]
+    assert [kind for kind in KINDS if sum(name.startswith(kind) for name in names) < 4] == []
+
+
+def test_each_edit_is_harmless_or_noticed(edits, outcomes, unedited):
+    """`EDITS` picks some by a part of their name."""
+    edits = [edit for edit in edits if os.environ.get("EDITS", "") in edit.name]
+    results, problems = outcomes([(edit.files, edit.fixes, {}) for edit in edits]), []
+    for edit, outcome in zip(edits, results, strict=True):
+        problems += [f"{edit.name}: {difference}" for difference in differences(outcome, unedited)]
+        if edit.must_be_noticed and not outcome.get("down"):
+            problems.append(f"{edit.name}: no fix stood down")
+    print(f"{len(edits)} edits, {sum(bool(r.get('down')) for r in results)} of them noticed")
+    assert not problems, "\n".join(problems)
