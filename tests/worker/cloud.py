@@ -141,6 +141,8 @@ class Cloud:
             elif message.HasField("update_job"):
                 update = message.update_job
                 self.statuses[update.job_id] = agent.JobStatus.Name(update.status)
+            elif message.HasField("ping"):
+                await self.send(pong=agent.WorkerPong(last_timestamp=message.ping.timestamp))
         return socket
 
     async def on_upload(self, request):
