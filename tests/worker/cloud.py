@@ -17,6 +17,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 KEY, SECRET = "key", "a secret of thirty-two characters"
+PROGRAM = Path(__file__).with_name("program.py")
 
 
 async def until(condition, seconds):
@@ -63,6 +64,10 @@ class Cloud:
     def __init__(self, folder):
         self.folder, self.statuses = folder, {}
         self.reports, self.outcomes, self.spans = [], [], defaultdict(list)
+        self.report_parts = {}  # by room sid, then by the part's name
+        self.verdicts = {}  # "success" or "fail", by job
+        self.room_urls = {}  # by job; without one, a job is sent to this server
+        self.declined = set()
         self.socket = self.worker = None
 
     @property
@@ -70,7 +75,7 @@ class Cloud:
         return (self.folder / "worker.log").read_text()
 
     @contextlib.asynccontextmanager
-    async def serving(self, env=(), **options):
+    async def serving(self, env=(), program=PROGRAM, **options):
         app = web.Application(client_max_size=2**26)
         app.router.add_get("/agent", self.on_worker)
         app.router.add_post("/{path:.*}", self.on_upload)
@@ -90,7 +95,7 @@ class Cloud:
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         with (self.folder / "worker.log").open("w") as log:
             self.worker = await asyncio.create_subprocess_exec(
-                *(sys.executable, Path(__file__).with_name("program.py"), "start"),
+                *(sys.executable, program, "start"),
                 env=inherited | settings | dict(env),
                 stdout=log,
                 stderr=log,
@@ -108,11 +113,14 @@ class Cloud:
             await self.worker.wait()
             await runner.cleanup()
 
-    async def start_job(self, name, plan):
+    async def offer_job(self, name, plan, **details):
         room = models.Room(sid=f"RM_{name}", name=name)
-        offer = agent.Job(id=name, room=room, metadata=json.dumps(plan))
+        offer = agent.Job(id=name, room=room, metadata=json.dumps(plan), **details)
         await self.send(availability=agent.AvailabilityRequest(job=offer))
-        job = Job(self, name)
+        return Job(self, name)
+
+    async def start_job(self, name, plan):
+        job = await self.offer_job(name, plan)
         if not await until(lambda: job.noted("ready"), 60):
             raise RuntimeError(f"job {name} did not start:\n{job.log}")
         return job
@@ -133,11 +141,16 @@ class Cloud:
             if message.HasField("register"):
                 self.socket = socket
                 await self.send(register=agent.RegisterWorkerResponse(worker_id="W_test"))
+            elif message.HasField("availability") and not message.availability.available:
+                self.declined.add(message.availability.job_id)
             elif message.HasField("availability"):
                 job = agent.Job(id=message.availability.job_id)
                 grants = api.VideoGrants(room_join=True, room=job.id, agent=True)
                 token = api.AccessToken(KEY, SECRET).with_identity("agent").with_grants(grants)
-                await self.send(assignment=agent.JobAssignment(job=job, token=token.to_jwt()))
+                url = self.room_urls.get(job.id)
+                await self.send(
+                    assignment=agent.JobAssignment(job=job, token=token.to_jwt(), url=url)
+                )
             elif message.HasField("update_job"):
                 update = message.update_job
                 self.statuses[update.job_id] = agent.JobStatus.Name(update.status)
@@ -147,8 +160,10 @@ class Cloud:
 
     async def on_upload(self, request):
         if "recordings" in request.path:
-            header = await (await (await request.multipart()).next()).read()
-            self.reports.append(metrics.MetricsRecordingHeader.FromString(bytes(header)).room_id)
+            parts = {p.name: bytes(await p.read()) async for p in await request.multipart()}
+            room = metrics.MetricsRecordingHeader.FromString(parts["header"]).room_id
+            self.reports.append(room)
+            self.report_parts[room] = parts
         elif "traces" in request.path:
             for resource in ExportTraceServiceRequest.FromString(
                 await request.read()
@@ -159,13 +174,18 @@ class Cloud:
         elif "logs" in request.path:
             for resource in ExportLogsServiceRequest.FromString(await request.read()).resource_logs:
                 for scope in resource.scope_logs:
-                    self.outcomes += [
-                        text_attributes(scope.scope)["job_id"]
-                        for record in scope.log_records
-                        if record.body.string_value == "outcome"
-                    ]
+                    for record in scope.log_records:
+                        if record.body.string_value == "outcome":
+                            job = text_attributes(scope.scope)["job_id"]
+                            self.outcomes.append(job)
+                            self.verdicts[job] = verdict(record)
         return web.Response()
 
 
 def text_attributes(message):
     return {attribute.key: attribute.value.string_value for attribute in message.attributes}
+
+
+def verdict(record):
+    [outcome] = [entry.value for entry in record.attributes if entry.key == "outcome"]
+    return {entry.key: entry.value.string_value for entry in outcome.kvlist_value.values}["outcome"]
