@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import itertools
 
 from livekit.plugins.faults import LLM, STT, TTS, VAD, Faults, run
 
+from livekit_hardened import TeardownBudget, set_teardown_budget
 from sessions import one_turn, started, stuck
 
 WARM_UP = 10
@@ -69,8 +71,22 @@ def forced_closes(times=300):
         faults.swallow_cancellation("tool")
         faults.hang("stt.close")
         session = await stuck(faults, **providers)
+        set_teardown_budget(session, TeardownBudget(20, 5))
         await session.aclose()
         faults.recover()
         await session.aclose()
+
+    return run(grown(providers.values(), call, times), timeout=1e6)
+
+
+def late_closes(times=300):
+    """The tool finishes late in one call, and is cancelled in the next."""
+    faults, seconds = Faults(), itertools.cycle([40, 100])
+    providers = shared(faults)
+
+    async def call():
+        faults.recover()
+        faults.delay("tool", next(seconds))
+        await (await stuck(faults, **providers)).aclose()
 
     return run(grown(providers.values(), call, times), timeout=1e6)

@@ -150,6 +150,7 @@ def growth():
             ("3,000 sessions", "many_sessions"),
             ("3,000 turns", "many_turns"),
             ("300 forced closes", "forced_closes"),
+            ("300 late closes", "late_closes"),
         ]:
             grown = ask(ours, measure)
             figures = ", ".join(f"{kind} {change:+}" for kind, change in grown.items())

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 # Together they fit Kubernetes' 30 s grace period, with time left for shutdown callbacks.
 DEFAULT_DRAIN = 20.0
 DEFAULT_CLOSE = 5.0
+# What upstream allows a session's close in a job.
+DEFAULT_FINISH = 60.0
+
+# A timer may fire this much before its time.
+TIMER_ERROR = 0.002
 
 # A goodbye that is really playing extends `drain`, but an endless one must not.
 MAX_PLAYOUT_CREDIT = 60.0
@@ -20,6 +25,9 @@ REAP_SHARE, MAX_REAP = 0.25, 0.5
 # Upstream's own close gets most of that time; the rest is for what it did not reach.
 UPSTREAM_SHARE = 0.7
 
+# Of what is left: the wait for a hook that will run on anyway. Replies unwind within it.
+LATE_SHARE = 0.2
+
 # A forced close waits this share of its time, not upstream's 2 s, for a last transcript.
 TRANSCRIPT_SHARE = 0.2
 
@@ -30,11 +38,14 @@ CIRCULAR_WAIT = 3.0
 # How often a repeated action runs, such as looking for a circular wait.
 REPEAT = 0.05
 
-# Of `shutdown_process_timeout`: the end is kept for flushing telemetry and exiting, and leaving the
-# room may hold the callbacks up for the first part.
-EXIT_SHARE, MAX_EXIT = 0.25, 1.5
-DISCONNECT_SHARE = 0.25
+# The worker waits this much longer than `shutdown_process_timeout`, all of which is the callbacks'
+# and the threads', so that a job can name what was cut short, flush its telemetry and exit.
+EXIT_TIME = 1.5
 CALLBACK_UNWIND = 0.2
+# Of `shutdown_process_timeout`: how long leaving the room may hold the callbacks up.
+DISCONNECT_SHARE = 0.25
+# Of `session_end_timeout`: how long a cancelled `on_session_end` may hold the report up.
+SESSION_END_UNWIND_SHARE = 0.1
 
 # When the worker's `drain_timeout` runs out on a job that is shutting down, the job has one more
 # `shutdown_process_timeout`. The entrypoint is cancelled, and the sessions closed, by these parts.
@@ -45,8 +56,7 @@ HURRIED_SESSION_SHARE = 0.8
 # and threads. This is its default for `session_end_timeout`, which is used if it is longer.
 UNASKED_PATIENCE = 300.0
 
-# Once a job has delivered everything: how long a span export may take, and a task may ignore its
-# cancellation. After a degraded shutdown, also the limit for clean-up in tasks and threads.
+# Once a job has delivered everything: how long a span export may take.
 EXIT_GRACE = 5.0
 
 
@@ -54,18 +64,32 @@ def reaping_time(seconds: float) -> float:
     return min(seconds * REAP_SHARE, MAX_REAP)
 
 
+class _Unset(float):
+    """A default, as opposed to the same number given by the user."""
+
+
 @dataclass(frozen=True)
 class TeardownBudget:
     """Seconds that a close may take. `math.inf` waits as upstream does."""
 
-    drain: float = DEFAULT_DRAIN
-    """How long the session's work may run on before it is cancelled."""
+    drain: float = _Unset(DEFAULT_DRAIN)
+    """How long the close waits for the session's work."""
     close: float = DEFAULT_CLOSE
     """How long releasing its resources may take after that."""
+    finish: float = _Unset(DEFAULT_FINISH)
+    """How long, from the start of the close, that work may run on. If `drain` is given, that."""
 
     def __post_init__(self) -> None:
-        for name, value in (("drain", self.drain), ("close", self.close)):
+        for name in ("drain", "close", "finish"):
+            value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, (int, float)):
                 raise TypeError(f"{name} must be a number of seconds, not {value!r}")
             if not value >= 0:
                 raise ValueError(f"{name} must be seconds, 0 or more, or inf, not {value!r}")
+        if ends_with_drain(self):
+            object.__setattr__(self, "finish", _Unset(self.drain))
+
+
+def ends_with_drain(budget: TeardownBudget) -> bool:
+    """The user gave `drain` and no `finish`, and so wants no work to outlive it."""
+    return isinstance(budget.finish, _Unset) and not isinstance(budget.drain, _Unset)

@@ -63,6 +63,11 @@ class Seams:
         found = {word for code in codes for word in _words(code)}
         self.problems += [f"{label} no longer uses {word!r}" for word in words if word not in found]
 
+    def says(self, owner: Any, name: str, text: str, *, times: int = 1) -> None:
+        """The function's source has this text at least so often. Slower than `uses`."""
+        if self.require(owner, name) and (source := _text_of(_function(owner, name))):
+            self.check(source.count(text) >= times, f"{owner.__name__}.{name} has lost a {text}")
+
     def knows_body(self, owner: Any, name: str) -> None:
         """We do this function's work in its place, so a change to it would be dropped."""
         if self.require(owner, name) and (digest := body_digest(_function(owner, name))):
@@ -110,12 +115,14 @@ def source_of(module: ModuleType) -> str:
 
 def body_digest(function: Any) -> str | None:
     """The same on every Python, and whatever the layout and the comment lines."""
+    code = "".join(_text_of(function).split())
+    return hashlib.sha256(code.encode()).hexdigest()[:10] if code else None
+
+
+def _text_of(function: Any) -> str:
     lines = source_of(sys.modules[function.__module__]).splitlines(keepends=True)
-    if not lines:
-        return None
-    block = inspect.getblock(lines[function.__code__.co_firstlineno - 1 :])
-    code = "".join(line for line in block if not line.lstrip().startswith("#"))
-    return hashlib.sha256("".join(code.split()).encode()).hexdigest()[:10]
+    block = inspect.getblock(lines[function.__code__.co_firstlineno - 1 :]) if lines else []
+    return "".join(line for line in block if not line.lstrip().startswith("#"))
 
 
 def _function(owner: Any, name: str) -> Any:

@@ -8,10 +8,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from .budgets import DEFAULT_CLOSE, DEFAULT_DRAIN, TeardownBudget
+from .budgets import TeardownBudget
 
 DRAIN_TIMEOUT = "LIVEKIT_HARDENED_DRAIN_TIMEOUT"
 CLOSE_TIMEOUT = "LIVEKIT_HARDENED_CLOSE_TIMEOUT"
+FINISH_TIMEOUT = "LIVEKIT_HARDENED_FINISH_TIMEOUT"
 DISABLE = "LIVEKIT_HARDENED_DISABLE"
 STRICT = "LIVEKIT_HARDENED_STRICT"
 
@@ -60,17 +61,20 @@ def log_fixes() -> None:
 
 def default_budget(*, may_raise: bool = False) -> TeardownBudget:
     """Read afresh for each close: applications often load `.env` after their imports."""
-
-    def seconds(name: str, default: float) -> float:
-        with contextlib.suppress(ValueError):
-            if (value := float(_read(name) or default)) >= 0:
-                return value
-        _reject(name, "seconds, 0 or more, or inf", f"using {default:g}", may_raise=may_raise)
-        return default
-
-    return TeardownBudget(
-        seconds(DRAIN_TIMEOUT, DEFAULT_DRAIN), seconds(CLOSE_TIMEOUT, DEFAULT_CLOSE)
-    )
+    given: dict[str, float] = {}
+    for field, name in (
+        ("drain", DRAIN_TIMEOUT),
+        ("close", CLOSE_TIMEOUT),
+        ("finish", FINISH_TIMEOUT),
+    ):
+        if text := _read(name):
+            with contextlib.suppress(ValueError):
+                if (value := float(text)) >= 0:
+                    given[field] = value
+                    continue
+            instead = f"using {getattr(TeardownBudget(**given), field):g}"
+            _reject(name, "seconds, 0 or more, or inf", instead, may_raise=may_raise)
+    return TeardownBudget(**given)
 
 
 def disabled_fixes(known: Sequence[str]) -> set[str]:

@@ -28,7 +28,9 @@ def record_close(
 ) -> None:
     """Record a close or retry that began at loop time `started` and attempted `steps`."""
     now = asyncio.get_running_loop().time()
-    causes = _causes(steps)
+    causes = _causes([step for step in steps if not step.postponed])
+    if not report.forced:  # work that is merely late gets its own line when it has ended
+        causes = [step for step in causes if step.outcome != "running"]
     degraded = bool(causes) or (report.forced and not retry)
     _duration.record(now - started, {"reason": report.reason, "degraded": degraded, "retry": retry})
     if not degraded:
@@ -47,10 +49,29 @@ def record_close(
         context = trace.set_span_in_context(parent)
         parent = tracer.start_span("session_close", context, start_time=_wall_ns(started))
     for step in causes:
-        _degraded.add(1, {"step": step.name, "outcome": str(step.outcome)})
-        record_step(step, "teardown_step", parent)
+        _record_cause(step, parent)
     if own_parent:
         parent.end()
+
+
+def record_late_work(steps: Sequence[Step], parent: trace.Span | None) -> None:
+    """Record how the work ended that a close had left running."""
+    now = asyncio.get_running_loop().time()
+    if causes := [step for step in steps if step.outcome != "ok"]:
+        logger.warning(
+            "late work did not finish: %s",
+            "; ".join(str(step.report(now)) for step in causes),
+            exc_info=next((step.error for step in causes if step.error), None),
+        )
+    elif steps:
+        logger.info("late work has finished: %s", ", ".join(step.name for step in steps))
+    for step in causes:
+        _record_cause(step, parent or trace.get_current_span())
+
+
+def _record_cause(step: Step, parent: trace.Span) -> None:
+    _degraded.add(1, {"step": step.name, "outcome": str(step.outcome)})
+    record_step(step, "teardown_step", parent)
 
 
 def record_step(step: Step, span_name: str, parent: trace.Span) -> None:

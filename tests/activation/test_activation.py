@@ -110,12 +110,13 @@ def test_each_bad_setting_gets_one_warning_that_names_it():
         DISABLE="tagger,teardwn",
         DRAIN_TIMEOUT="abc",
         CLOSE_TIMEOUT="-1",
+        FINISH_TIMEOUT="soon",
         STRICT="maybe",
     )
     assert result.returncode == 0
     warnings = result.stderr.splitlines()
-    assert len(warnings) == 4
-    for name in ("DISABLE", "DRAIN_TIMEOUT", "CLOSE_TIMEOUT", "STRICT"):
+    assert len(warnings) == 5
+    for name in ("DISABLE", "DRAIN_TIMEOUT", "CLOSE_TIMEOUT", "FINISH_TIMEOUT", "STRICT"):
         [warning] = [line for line in warnings if line.startswith(f"LIVEKIT_HARDENED_{name}=")]
         assert "it accepts" in warning
     assert ["tagger", "disabled"] in [line.split()[:2] for line in result.stdout.splitlines()]

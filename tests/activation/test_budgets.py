@@ -1,11 +1,13 @@
 """Budgets, from the environment and from arguments."""
 
+import asyncio
+import dataclasses
 import math
 
 import pytest
 
 from livekit_hardened import TeardownBudget, set_teardown_budget
-from support import now, our_logs
+from support import now, our_logs, settle
 from teardown.sites import Phone
 
 
@@ -23,7 +25,7 @@ async def seconds_until_forced(faults, budget=None):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 20), ("  ", 20), ("0", 0), (" INF ", 101)],
+    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 20.8), ("  ", 20.8), ("0", 0), (" INF ", 101)],
 )
 async def test_the_drain_timeout_as_people_type_it(faults, monkeypatch, text, seconds):
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", text)
@@ -35,7 +37,7 @@ async def test_a_bad_timeout_warns_once_and_never_breaks_a_close(faults, monkeyp
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", text)
     monkeypatch.setenv("LIVEKIT_HARDENED_STRICT", "1")
     for _ in range(2):
-        assert await seconds_until_forced(faults) == pytest.approx(20, abs=1.1)
+        assert await seconds_until_forced(faults) == pytest.approx(20.8, abs=1.1)
     [warning] = [r for r in our_logs(caplog) if "LIVEKIT_HARDENED_DRAIN_TIMEOUT" in r.getMessage()]
     assert "it accepts seconds" in warning.getMessage()
 
@@ -45,7 +47,7 @@ async def test_a_sessions_budget_wins_over_the_environment(faults, monkeypatch):
     assert await seconds_until_forced(faults, TeardownBudget(3, 1)) == pytest.approx(3, abs=0.5)
 
 
-@pytest.mark.parametrize("field", ["drain", "close"])
+@pytest.mark.parametrize("field", ["drain", "close", "finish"])
 @pytest.mark.parametrize(
     ("value", "error"),
     [(-1, ValueError), (math.nan, ValueError), ("5", TypeError), (None, TypeError)],
@@ -58,3 +60,40 @@ def test_a_bad_argument_raises(field, value, error):
 async def test_a_budget_must_be_a_budget(faults):
     with pytest.raises(TypeError, match="TeardownBudget"):
         set_teardown_budget(Phone(faults).session, 5)
+
+
+def test_finish_follows_a_given_drain():
+    assert TeardownBudget().finish == TeardownBudget(close=1).finish == 60
+    assert TeardownBudget(20).finish == 20
+    assert dataclasses.replace(TeardownBudget(), drain=8).finish == 8
+    assert dataclasses.replace(TeardownBudget(8, finish=30), drain=9).finish == 30
+
+
+@pytest.mark.parametrize(
+    ("drain", "finish", "seconds"),
+    [
+        ("", "", 60),
+        ("7", "", 7),
+        ("7", ' "30.5" ', 30.5),
+        ("", "soon", 60),
+        ("abc", "", 60),
+        ("7", "2", 7),
+    ],
+)
+async def test_when_a_hook_is_cancelled(faults, monkeypatch, drain, finish, seconds):
+    monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", drain)
+    monkeypatch.setenv("LIVEKIT_HARDENED_FINISH_TIMEOUT", finish)
+    phone, ended = Phone(faults), []
+
+    async def wait_for_ever():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.append(now())
+
+    faults.call("agent.on_exit", wait_for_ever)
+    await phone.start()
+    began = now()
+    await phone.session.aclose()
+    await settle(100)
+    assert ended == [pytest.approx(began + seconds, abs=0.01)]

@@ -103,10 +103,18 @@ class Upstream:
             for statement in node.body
             if isinstance(statement, ast.AnnAssign) and "_" in statement.target.id
         }
+        public = {
+            node.arg
+            for name, definitions in self.definitions.items()
+            for _, definition in definitions
+            if not name.startswith("_") and isinstance(definition, FUNCTIONS)
+            for node in ast.walk(definition.args)
+            if isinstance(node, ast.arg)
+        }
         for name in sorted((self.fields | self.definitions.keys()) & fixes_by_word().keys()):
-            if re.match(r"_[a-zA-Z]", name) or name in internal:
+            if re.match(r"_[a-zA-Z]", name) or name in internal - public:
                 # Not in an import's path: modules are not renamed.
-                word = re.compile(rf"(?<!from \.)(?<!from \.\.)\b{name}\b")
+                word = re.compile(rf"\b{name}\b(?![\w.]* import )")
                 texts = {f: text for f, text in self.texts.items() if name in text}
                 files = {f: word.sub(f"{name}_2", t) for f, t in texts.items() if word.search(t)}
                 yield Edit(f"rename {name}", files, fixes_by_word()[name])

@@ -18,6 +18,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from livekit_hardened import close_report
 from support import our_logs, reached, settle
 
+pytestmark = pytest.mark.usefixtures("drain_given")
+
 SECRET = "4111 1111 1111 1111"
 
 

@@ -13,7 +13,7 @@ from livekit.rtc._proto import participant_pb2
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from support import ends_within, events, now, other_tasks, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time, late_work_ends
 from teardown.sites import Caller, Phone
 
 regression = pytest.mark.regression
@@ -106,6 +106,7 @@ async def test_an_unrecoverable_error_is_bounded(faults):
     assert [(close.reason, close.error.type) for close in closes] == [
         (CloseReason.ERROR, "llm_error")
     ]
+    await late_work_ends(session)
     assert faults.still_open == []
 
 
@@ -301,7 +302,7 @@ async def test_a_task_replaced_by_a_handoff_does_not_hold_the_close(faults):
     assert faults.visits("agent.on_exit") == 0  # as upstream closes an agent that was left paused
 
 
-async def test_a_close_from_inside_start_has_the_whole_budget(faults):
+async def test_a_close_from_inside_start_has_the_whole_budget(faults, drain_given):
     phone = Phone(faults)
 
     async def end_the_call_and_hang():

@@ -1,4 +1,4 @@
-"""Every site under every fault, at the default budgets."""
+"""Every site under every fault, at the default budgets, and some with `drain` given too."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import pytest
 
 from livekit_hardened import close_report, status
 from support import ends_within, other_tasks, our_logs, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up, late_work_ends
 from teardown.sites import SITES, Phone
 
 pytestmark = pytest.mark.usefixtures("scripted_parts")
@@ -79,15 +79,18 @@ def assert_blamed(phone, site, caplog):
     if REPORTS and report.forced:
         steps = [step for step in report.steps if site.blamed in step.name and step.location]
         assert steps, report
-        [warning] = our_logs(caplog)
+        warning, *later = our_logs(caplog)
         assert site.blamed in warning.getMessage()
+        assert [record.getMessage()[:9] for record in later] in ([], ["late work"])
 
 
-async def assert_closes_around(faults, site, caplog, *, tasks_left):
+async def assert_closes_around(faults, site, caplog, budget, *, tasks_left):
     phone = await arrive(faults, site)
     await close(phone, site)
-    await settle(0.01)
     assert len(phone.closes) == 1
+    if budget == "defaults" or (REPORTS and not close_report(phone.session).forced):
+        await late_work_ends(phone.session)
+    await settle(0.01)
     assert_only_the_faulty_is_open(faults, site)
     assert_no_tasks_but(tasks_left, faults, site)
     assert_blamed(phone, site, caplog)
@@ -95,16 +98,16 @@ async def assert_closes_around(faults, site, caplog, *, tasks_left):
 
 
 @each_site(set(SITES) - CANCELLED)
-async def test_hangs(faults, site, caplog):
+async def test_hangs(faults, site, caplog, either_budget):
     faults.hang(site.point)
-    phone = await assert_closes_around(faults, site, caplog, tasks_left=0)
+    phone = await assert_closes_around(faults, site, caplog, either_budget, tasks_left=0)
     await retry_finishes(phone, site)
 
 
 @each_site(set(SITES) - {"turn detector"})
-async def test_swallows_cancellation(faults, site, caplog):
+async def test_swallows_cancellation(faults, site, caplog, either_budget):
     faults.swallow_cancellation(site.point, times=1)
-    phone = await assert_closes_around(faults, site, caplog, tasks_left=1)
+    phone = await assert_closes_around(faults, site, caplog, either_budget, tasks_left=1)
     if REPORTS:
         stuck = [step for step in close_report(phone.session).steps if step.outcome == "stuck"]
         assert bool(stuck) == bool(other_tasks())

@@ -9,9 +9,9 @@ from livekit.agents import Agent, llm, stt
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
-from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from livekit_hardened import close_report
 from support import ROOT, ends_within, events, now, our_logs, python, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up, late_work_ends
 from teardown.sites import Caller, Phone
 
 
@@ -140,7 +140,7 @@ async def test_an_applications_task_survives_the_hook_that_awaits_it(faults):
     assert await save == "saved"
 
 
-async def test_a_cancelled_tool_has_time_for_its_finally_block(faults):
+async def test_a_cancelled_tool_has_time_for_its_finally_block(faults, either_budget):
     phone, rolled_back = Phone(faults), []
 
     async def transaction():
@@ -155,6 +155,7 @@ async def test_a_cancelled_tool_has_time_for_its_finally_block(faults):
     await phone.reply(ToolCall("look_up"))
     await reached(faults, "agent.tool")
     await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
     assert rolled_back == [True]
 
 
@@ -293,7 +294,7 @@ def test_healthy_closes_match_stock_step_for_step():
     assert json.loads(ours.stdout) == json.loads(stock.stdout)
 
 
-async def test_many_stuck_sessions_close_together(faults):
+async def test_many_stuck_sessions_close_together(faults, drain_given):
     faults.swallow_cancellation("agent.tool")
     phones = [Phone(faults) for _ in range(200)]
     for phone in phones:

@@ -8,9 +8,18 @@ import pytest
 
 from livekit_hardened import close_report
 from livekit_hardened.call import call, ownership, tasks
-from livekit_hardened.fixes.teardown import activities, closing, playout, resources, streams, timing
+from livekit_hardened.fixes.teardown import (
+    activities,
+    closing,
+    late,
+    playout,
+    resources,
+    streams,
+    timing,
+    tool_results,
+)
 from support import ends_within, our_logs, reached, settle
-from teardown.contract import BOUND, closes_in_time
+from teardown.contract import BOUND, closes_in_time, late_work_ends
 from teardown.sites import Phone, calls
 
 pytestmark = pytest.mark.own_bug
@@ -58,6 +67,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     phone = await stuck(faults)
     plant(monkeypatch, closing.Close, name, times=1000)
     await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
     assert (len(phone.closes), faults.still_open) == (1, [])
     assert_logged(caplog)
     report = close_report(phone.session)
@@ -69,10 +79,13 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     ("owner", "name"),
     [
         *functions_of(
-            closing.Close, but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel")
+            closing.Close,
+            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel", "_wait_briefly"),
         ),
+        *functions_of(late.LateWork, but=("_run",)),
+        *functions_of(tool_results.RunningTool, but=("_record",)),
         *functions_of(timing.Timing),
-        *functions_of(tasks.Tasks, but=("__init__", "disown")),
+        *functions_of(tasks.Tasks, but=("__init__", "disown", "helpers_of")),
         *functions_of(
             call.Call,
             but=(
@@ -81,6 +94,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "note_activity",
                 "note_own_error",
                 "finish_by",
+                "end_work_by",
                 "end_close",
                 "open_activities",
             ),
@@ -98,9 +112,10 @@ async def test_any_function_of_a_forced_close_that_raises_once(
     phone = await stuck(faults)
     met = plant(monkeypatch, owner, name, times=1)
     await closes_in_time(phone.session)
+    assert len(phone.closes) == 1
+    await late_work_ends(phone.session)
     await settle(0.01)
     assert met == [name]
-    assert len(phone.closes) == 1
     await ends_within(BOUND, phone.session.aclose())
     assert faults.still_open == []
     assert_logged(caplog)

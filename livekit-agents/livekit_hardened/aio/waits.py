@@ -37,6 +37,13 @@ def interrupt(task: asyncio.Task[Any], error: BaseException) -> bool:
     return False
 
 
+def interrupt_waiters(future: asyncio.Future[Any], error: BaseException) -> None:
+    """Raise `error` in each task that awaits `future` directly, and leave the future pending."""
+    for wake, _ in _callbacks(future):
+        if isinstance(task := getattr(wake, "__self__", None), asyncio.Task):
+            interrupt(task, error)
+
+
 def _callbacks(future: asyncio.Future[Any]) -> list[Any]:
     return future._callbacks or []
 

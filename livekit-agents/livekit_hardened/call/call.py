@@ -51,8 +51,20 @@ class Call:
         self.limit = math.inf
         """The loop time by which closing must end, whatever the budgets."""
         self.limited_at = 0.0
+        self.late_work: Task | None = None
+        """The task that sees late work through, while there is any."""
+        self.work_limit = math.inf
+        """Like `limit`, for late work."""
+        self.work_limited_at = 0.0
+        self.awaited: list[Task] = []
+        """The application's tasks that late work was waiting for when it was cancelled."""
+        self._on_work_limit: Callable[[], object] | None = None
         self._on_limit: Callable[[], object] | None = None
         earlier = previous.report() if previous else None
+        self.earlier: list[Call] = (
+            [c for c in (*previous.earlier, previous) if c.late_work] if previous else []
+        )
+        """The session's calls before a restart whose late work was still running."""
         self._report: Callable[[], CloseReport | None] = lambda: earlier
 
     @property
@@ -108,6 +120,23 @@ class Call:
             self.limit, self.limited_at = limit, asyncio.get_running_loop().time()
             if self._on_limit is not None:
                 self._on_limit()
+
+    def end_work_by(self, limit: float) -> None:
+        """Shorten the time for late work."""
+        if limit < self.work_limit:
+            self.work_limit, self.work_limited_at = limit, asyncio.get_running_loop().time()
+            if self._on_work_limit is not None:
+                self._on_work_limit()
+
+    def begin_late_work(self, task: Task, on_limit: Callable[[], object]) -> None:
+        def end(_: Task) -> None:
+            self.late_work = self._on_work_limit = None
+
+        self.late_work, self._on_work_limit = task, on_limit
+        task.add_done_callback(end)
+
+    def note_awaited(self, tasks: list[Task]) -> None:
+        self.awaited += tasks
 
     def watch_limit(self, on_change: Callable[[], object]) -> None:
         self._on_limit = on_change

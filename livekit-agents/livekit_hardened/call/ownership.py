@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import inspect
 import sys
 from collections.abc import Coroutine
 from types import FrameType, ModuleType
@@ -22,7 +23,7 @@ from livekit.agents.voice.tool_executor import _ToolExecutor
 from ..patching import Original, Patch, log_own_error
 from ..seams import source_of, upstream_is_at_least
 from .call import Call, call_for_start, call_of
-from .tasks import Role, Task, current_claim
+from .tasks import Role, Task, current_claim, served_task
 
 _Adoption = tuple[Call, Role, str | None]
 
@@ -50,7 +51,7 @@ _ROLES = {
     "start": Role.RELAY,
     "_finish": Role.RELAY,  # AMD's clean-up
     "execute": Role.WORK,
-    "_setup_toolsets": Role.WORK,
+    "_setup_toolsets": Role.RELAY,
     "_pipeline_reply_task_impl": Role.SPEECH,
     "_realtime_generation_task_impl": Role.SPEECH,
 }
@@ -58,13 +59,23 @@ _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 
-def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
-    """Create a task that is its session's from its first step on."""
+def spawn_for(
+    adoption: _Adoption | None,
+    work: Coroutine[Any, Any, Any],
+    *,
+    helper: bool = True,
+    **options: Any,
+) -> Task:
+    """Create a task that is its session's from its first step on.
+
+    A `helper` serves the running task, and is late for as long as that is.
+    """
     if adoption is None:
         return asyncio.create_task(work, **options)
+    serves = served_task() if helper and adoption[1] is not Role.PROBE else None
     if asyncio.get_running_loop().get_task_factory() is None:
         task = asyncio.create_task(work, **options)
-        _adopt(task, adoption)
+        _adopt(task, adoption, serves)
         return task
 
     # The factory may be eager, and run the first step before it returns the task.
@@ -74,7 +85,7 @@ def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **opti
         nonlocal adopted
         if task is not None and not adopted:
             adopted = True
-            _adopt(task, adoption)
+            _adopt(task, adoption, serves)
 
     async def adopt_and_run() -> Any:
         adopt_once(asyncio.current_task())
@@ -88,10 +99,10 @@ def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **opti
     return task
 
 
-def _adopt(task: Task, adoption: _Adoption) -> None:
+def _adopt(task: Task, adoption: _Adoption, serves: Task | None) -> None:
     call, role, name = adoption
     try:
-        call.tasks.adopt(task, role, name)
+        call.tasks.adopt(task, role, name, serves)
     except Exception:
         log_own_error("adopting a task")
 
@@ -150,23 +161,27 @@ class _Asyncio:
 
     def __init__(self, role: Role | None) -> None:
         self._role = role
+        self._helper = role is Role.BACKGROUND  # what a node or a tool starts for itself
 
     def __getattr__(self, name: str) -> Any:
         return getattr(asyncio, name)
 
     def create_task(self, coro: Any, **options: Any) -> Task:
         adoption = _adoption(self._role or sys._getframe(1), options.get("name"))
-        return spawn_for(adoption, coro, **options)
+        return spawn_for(adoption, coro, helper=self._helper, **options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
-        return spawn_for(_adoption(Role.SPEECH), awaitable)  # upstream uses it for a reply's waits
+        # Upstream uses it for a reply's waits.
+        return spawn_for(_adoption(Role.SPEECH), awaitable, helper=False)
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         source = self._role or sys._getframe(1)
         children = [
-            spawn_for(_adoption(source), child) if asyncio.iscoroutine(child) else child
+            spawn_for(_adoption(source), child, helper=False)
+            if asyncio.iscoroutine(child)
+            else child
             for child in awaitables
         ]
         return asyncio.gather(*children, **options)
@@ -207,14 +222,12 @@ def _check_creators(patch: Patch) -> None:
     for owner, function, *words in (
         (AgentSession, "_close_soon"),
         (AgentSession, "_on_error"),
-        (AgentSession, "start", *_FORWARDERS),
+        (AgentSession, "start"),
         (AgentSession, "update_agent"),
-        (AgentActivity, "_create_speech_task", "speech_handle"),
+        (AgentActivity, "_create_speech_task"),
         (AgentActivity, "_resume_scheduling_task"),
         (AgentActivity, "_pipeline_reply_task_impl"),
         (AgentActivity, "_realtime_generation_task_impl"),
-        (AudioRecognition, f"{private}update_stt"),
-        (AudioRecognition, f"{private}update_vad"),
         (AudioRecognition, "_run_eou_detection"),
         (_STTPipeline, "__init__"),
         (_ToolExecutor, "execute", _TOOL),
@@ -228,6 +241,11 @@ def _check_creators(patch: Patch) -> None:
         (generation, "_execute_tools_task"),
     ):
         patch.uses(owner, function, "asyncio", "create_task", *words)
+    patch.says(AudioRecognition, f"{private}update_stt", "asyncio.create_task(", times=3)
+    patch.says(AudioRecognition, f"{private}update_vad", "asyncio.create_task(", times=2)
+    patch.calls(AgentActivity, "_create_speech_task", ..., speech_handle=...)
+    names = inspect.unwrap(AgentSession.start).__code__.co_consts
+    patch.check(set(_FORWARDERS) <= set(map(str, names)), "start() has renamed its input tasks")
     patch.uses(AgentActivity, "_setup_toolsets", "asyncio", "gather")
     patch.uses(AgentActivity, "drain", "_create_speech_task", _ON_EXIT)
     patch.uses(AgentActivity, "start", "_create_speech_task")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
 
 from ..aio.ledger import Step
@@ -16,14 +15,25 @@ class Resources:
 
     def __init__(self, previous: Resources | None) -> None:
         self._owned: dict[Step, Task | None] = {}
+        self._for_work: set[Step] = set()
         self._shared: dict[object, dict[tuple[int, str], Step]] = {}
         # Not toolsets: by now another session may have set them up again.
         unreleased = [s for s in previous._owned if s.pending and not s.running] if previous else ()
         self._left_over = deque(unreleased, maxlen=MAX_LEFT_OVER)
 
-    def own(self, step: Step) -> None:
-        """The running task has opened something."""
-        self._owned[step] = asyncio.current_task()
+    def own(self, step: Step, opener: Task | None = None, *, for_work: bool = False) -> None:
+        """`opener` closes it, if any one task does. With `for_work`, that is a tool or hook."""
+        self._owned[step] = opener
+        if for_work:
+            self._for_work.add(step)
+
+    def opener(self, step: Step) -> Task | None:
+        return self._owned.get(step)
+
+    def handed_on(self) -> set[Task]:
+        """The tools and hooks that have ended and left a stream open, for another task to use."""
+        openers = (self._owned[step] for step in self._for_work if not step.attempts)
+        return {opener for opener in openers if opener and opener.done()}
 
     def owned(self) -> list[Step]:
         return list(self._owned)
@@ -33,6 +43,7 @@ class Resources:
 
     def forget(self, step: Step, *, retry_at_close: bool = False) -> None:
         del self._owned[step]
+        self._for_work.discard(step)
         if retry_at_close:
             self._left_over.append(step)
 
@@ -48,6 +59,9 @@ class Resources:
 
     def shared(self, holder: object, target: object, method: str) -> Step | None:
         return self._shared.get(holder, {}).get((id(target), method))
+
+    def shared_by(self, holder: object) -> list[Step]:
+        return list(self._shared.get(holder, {}).values())
 
     def forget_holder(self, holder: object) -> None:
         self._shared.pop(holder, None)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..aio import stacks, waits
+from ..aio import reaping, stacks, waits
 from ..aio.ledger import Ledger, Step
 from ..patching import Slot
 
@@ -40,6 +40,8 @@ class Claim:
     call: Call
     role: Role
     name: str | None
+    serves: Task | None
+    """The tool, hook or node whose stream or helper this is."""
     cancelled: bool = False
     """It is unwinding, and a second cancellation would cut its `finally` blocks short."""
     step: Step | None = None
@@ -58,6 +60,12 @@ def current_claim() -> Claim | None:
         return None
 
 
+def served_task() -> Task | None:
+    """The running task, or the one that it serves in turn."""
+    claim = current_claim()
+    return claim.serves if claim and claim.serves else asyncio.current_task()
+
+
 def note_cancelled(futures: Iterable[object]) -> None:
     """Upstream is about to cancel these."""
     for future in futures:
@@ -70,9 +78,13 @@ class Tasks:
         self._call, self._ledger = call, ledger
         self._tasks: list[Task] = []
         self._prune_at = _PRUNE_EVERY
+        self._has_time: Callable[[], bool] = lambda: False
+        self._may_release_late: Callable[[object], bool] = lambda _: False
 
-    def adopt(self, task: Task, role: Role, name: str | None = None) -> None:
-        setattr(task, _claim.field, Claim(self._call, role, name))
+    def adopt(
+        self, task: Task, role: Role, name: str | None = None, serves: Task | None = None
+    ) -> None:
+        setattr(task, _claim.field, Claim(self._call, role, name, serves))
         self._tasks.append(task)
         if role is Role.RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
             self._prune()
@@ -91,6 +103,46 @@ class Tasks:
         alive = [task for task in self._tasks if task is not self._call.closer]
         return [t for t in alive if not roles or ((c := claim_of(t)) and c.role in roles)]
 
+    def helpers_of(self, task: Task) -> list[Task]:
+        return [other for other in self.alive() if (c := claim_of(other)) and c.serves is task]
+
+    def spare_while(
+        self, has_time: Callable[[], bool], may_release_late: Callable[[object], bool]
+    ) -> None:
+        self._has_time, self._may_release_late = has_time, may_release_late
+
+    def is_late(self, task: Task) -> bool:
+        """Whether it may run on if the close stops waiting for it. Nothing here then cancels it."""
+        return self._may_run_late(task) and self._has_time()
+
+    def late(self, *roles: Role, even_if_overdue: bool = False) -> list[Task]:
+        tasks = self.alive(*roles) if even_if_overdue or self._has_time() else []
+        return [task for task in tasks if self._may_run_late(task) and not reaping.is_held(task)]
+
+    def prompt(self, *roles: Role) -> list[Task]:
+        """Those that must end within the close."""
+        return [task for task in self.alive(*roles) if not self.is_late(task)]
+
+    def _may_run_late(self, task: Task) -> bool:
+        """A tool or hook, a node that is cleaning up, a toolset's close, or a helper of these."""
+        if (claim := claim_of(task)) is None or task.done():
+            return False
+        if claim.serves is not None:
+            return self._may_run_late(claim.serves)
+        if claim.role is Role.WORK:
+            return True
+        if releasing := [s for s in self._ledger.steps if s.task is task and s.release]:
+            return all(self._may_release_late(step.target) for step in releasing)
+        is_node = claim.role in (Role.SPEECH, Role.BACKGROUND) and claim.name is None
+        return is_node and claim.cancelled
+
+    def report_running(self, task: Task) -> list[Step]:
+        """Put late work in the report, with the place where it is now."""
+        steps = self._steps_of(task)
+        for step in steps:
+            step.note_wait()
+        return steps
+
     def report_if_named(self, task: Task) -> None:
         """Give a tool or `on_exit` its line in the report, however it ends."""
         if (claim := claim_of(task)) and claim.name and claim.role is Role.WORK:
@@ -98,11 +150,7 @@ class Tasks:
 
     def report_late(self, task: Task, *, always: bool = False) -> list[Step]:
         """Put a task in the report as out of time, unless it merely waits for another."""
-        claim = claim_of(task)
-        steps = [step for step in self._ledger.running() if step.task is task]
-        if claim and not steps and (always or stacks.component(stacks.of_task(task))):
-            steps = [self._step_for(task, claim)]
-            steps[0].backdate(self._call.closing_since)
+        steps = self._steps_of(task, always=always)
         for step in steps:
             step.note_cut()
         return steps
@@ -112,13 +160,15 @@ class Tasks:
         steps = (step for step in self._ledger.steps if step.task is task and step.release)
         return any(target is None or step.target is target for step in steps)
 
-    def cancel_once(self, task: Task) -> None:
+    def cancel_once(self, task: Task, *, even_if_late: bool = False) -> None:
         """Not if it is unwinding already, nor if it is releasing something."""
         if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
-            self.cancel(task)
+            self.cancel(task, even_if_late=even_if_late)
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: Task, *, even_if_late: bool = False) -> None:
         """Cancel one of the session's tasks, but not an application's task that it awaits."""
+        if self.is_late(task) and not even_if_late:
+            return
         if claim := claim_of(task):
             claim.cancelled = True
         awaited = waits.awaited_by(task)
@@ -132,6 +182,14 @@ class Tasks:
             task.cancel()
         except RecursionError:  # it waits, through others, for itself
             waits.interrupt(task, asyncio.CancelledError())
+
+    def _steps_of(self, task: Task, *, always: bool = False) -> list[Step]:
+        claim = claim_of(task)
+        steps = [step for step in self._ledger.running() if step.task is task]
+        if claim and not steps and (always or stacks.component(stacks.of_task(task))):
+            steps = [self._step_for(task, claim)]
+            steps[0].backdate(self._call.closing_since)
+        return steps
 
     def _prune(self) -> None:
         alive = []

@@ -22,6 +22,7 @@ from . import exiting, supervisor
 from .shutdown import Shutdown, in_sequence
 
 _shutdown = Slot[Shutdown]("shutdown")  # on the job's runner, and on its context
+_CLOSE_TIMEOUT = upstream._SESSION_ACLOSE_TIMEOUT
 
 
 async def _entrypoint(
@@ -61,6 +62,15 @@ async def _run_job_task(original: Original, self: upstream._JobProc, *args: Any,
     shutdown = _shutdown.get(self)
     assert shutdown is not None
     in_sequence.set(_shutdown.set(self._job_ctx, shutdown))
+
+    def end_with_the_room(state: int) -> None:
+        # Upstream waits for `disconnected`, which comes after a wait for a participant has raised,
+        # and after the job's own disconnect() may not come at all.
+        if state == rtc.ConnectionState.CONN_DISCONNECTED and not self._shutdown_fut.done():
+            ended = upstream._ShutdownInfo(user_initiated=False, reason="room disconnected")
+            self._shutdown_fut.set_result(ended)
+
+    self._room.on("connection_state_changed", end_with_the_room)
     try:
         await original(self, *args, **kw)
     finally:
@@ -80,7 +90,7 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
 
 async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> None:
     if shutdown := in_sequence.get():
-        await shutdown.close_sessions(upstream._SESSION_ACLOSE_TIMEOUT)
+        await shutdown.close_sessions(_CLOSE_TIMEOUT)
     else:
         await original(self, *args, **kw)
 
@@ -154,9 +164,12 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 def plan(patch: Patch) -> None:
     runner = upstream._JobProc
     patch.assign(logger, "filters", [*logger.filters, _name_the_job])
-    patch.require(upstream, "_SESSION_ACLOSE_TIMEOUT")
+    # We keep to it ourselves: upstream's timer would cut late work off just as it is cancelled.
+    patch.assign(upstream, "_SESSION_ACLOSE_TIMEOUT", None)
+    patch.uses(runner, None, "_SESSION_ACLOSE_TIMEOUT", "wait_for")
+    patch.calls(upstream._ShutdownInfo, "__init__", user_initiated=..., reason=...)
     patch.require(runner, "_job_entrypoint_fnc", "_session_end_fnc", "_session_end_timeout")
-    patch.require(runner, "_job_ctx", "_shutdown_fut", "_executor_type")
+    patch.require(runner, "_job_ctx", "_shutdown_fut", "_executor_type", "_room")
     closer = "_aclose_impl" if upstream_is_at_least("1.9.0") else "aclose"
     patch.uses(runner, None, closer, "_on_session_end", "disconnect", "_shutdown_callbacks")
     patch.uses(runner, "_start_job", "_run_job_task")

@@ -16,7 +16,7 @@ from ... import budgets, telemetry
 from ...aio import reaping
 from ...aio.ledger import Ledger, Step
 from ...call.api import close_report, teardown_budget
-from ...call.call import call_of
+from ...call.call import Call, call_of
 from ...call.tasks import Task
 from ...settings import default_budget, logger
 
@@ -33,6 +33,7 @@ class Shutdown:
         self._ledger.begin_round()
         self._troubled = False
         self._patience = max(session_end_timeout, budgets.UNASKED_PATIENCE)
+        self._session_end_unwind = session_end_timeout * budgets.SESSION_END_UNWIND_SHARE
         self._requested_at = self._callbacks_at = self._hurried_at = self._window = math.inf
         self._changed: asyncio.Future[None] = self._loop.create_future()
 
@@ -53,28 +54,25 @@ class Shutdown:
         self.sessions[session] = None
         self._replan()
 
-    def kill_at(self) -> float:
-        return max(self._requested_at, self._callbacks_at) + self._window
-
     def last_call(self) -> float:
-        """When to stop waiting for anything, so as to exit before the worker's kill."""
+        """When to stop waiting for anything. The worker kills the job `EXIT_TIME` later."""
         if self._window == math.inf:
             return self._callbacks_at + self._patience
-        return self.kill_at() - min(self._window * budgets.EXIT_SHARE, budgets.MAX_EXIT)
+        return max(self._requested_at, self._callbacks_at) + self._window
 
     async def run_entrypoint(self, entrypoint: Callable[[], Awaitable[None]]) -> None:
         step, task = self._start("entrypoint", entrypoint, "job_user_entrypoint")
         try:
             await self._wait(task, lambda: self._hurried(budgets.HURRIED_ENTRYPOINT_SHARE))
         finally:  # upstream cancels this task 15 s after the job has ended
-            await self._stop(step, default_budget().drain, 2 * budgets.HURRIED_ENTRYPOINT_SHARE)
+            await self._stop(step, default_budget().finish, 2 * budgets.HURRIED_ENTRYPOINT_SHARE)
         if task.done() and not task.cancelled():
             task.result()
 
     async def close_sessions(self, timeout: float) -> None:
-        """Close all the job's sessions together, within the `timeout` that upstream allows."""
+        """Close all the sessions together within upstream's `timeout`, and wait for late work."""
         began = self._loop.time()
-        ends = began + timeout - budgets.MAX_EXIT
+        ends = began + timeout - budgets.EXIT_TIME
         self._limit_sessions(ends - 2 * budgets.SLACK)
         closing = [
             self._start("session close", partial(s._aclose_impl, reason=CloseReason.JOB_SHUTDOWN))
@@ -89,13 +87,28 @@ class Shutdown:
             if call := call_of(session):
                 budget = teardown_budget(session)
                 call.finish_by(began + budget.drain + budget.close)
+        await self._wait_for_late_work(began, timeout)
+
+    async def _wait_for_late_work(self, began: float, timeout: float) -> None:
+        calls = self._calls()
+        for call in calls:
+            budget = teardown_budget(call.session)
+            if budget.finish == math.inf:  # as long as upstream would wait, and then to unwind
+                call.end_work_by(began + timeout + min(budget.close, budgets.DEFAULT_CLOSE))
+        for call in calls:
+            if call.late_work is not None:
+                await asyncio.wait([call.late_work])
+        for task in (task for call in calls for task in call.awaited):
+            await self._wait(
+                task, lambda: min(began + timeout, self._hurried(budgets.HURRIED_SESSION_SHARE))
+            )
 
     async def run_session_end(self, callback: Callable[[], Awaitable[None]]) -> None:
         step, task = self._start("on_session_end", callback)
         try:
             await asyncio.wait([task])
         finally:  # upstream cancels this task after session_end_timeout
-            await self._stop(step, default_budget().close)
+            await self._stop(step, min(default_budget().close, self._session_end_unwind))
             if step.outcome == "cancelled":
                 self._log_failure(step)
         if not task.cancelled():
@@ -183,12 +196,18 @@ class Shutdown:
     def _hurried(self, share: float) -> float:
         return self._hurried_at + share * self._window if share < math.inf else math.inf
 
+    def _calls(self) -> list[Call]:
+        latest = filter(None, map(call_of, self.sessions))
+        return [each for call in latest for each in (*call.earlier, call)]
+
     def _limit_sessions(self, limit: float) -> None:
-        for call in filter(None, map(call_of, self.sessions)):
+        for call in self._calls():
             call.finish_by(limit)
 
     def _replan(self) -> None:
         hurried = self._hurried(budgets.HURRIED_SESSION_SHARE)
-        self._limit_sessions(min(hurried, self.last_call() - 2 * budgets.SLACK))
+        self._limit_sessions(limit := min(hurried, self.last_call() - 2 * budgets.SLACK))
+        for call in self._calls():
+            call.end_work_by(limit)
         self._changed.set_result(None)
         self._changed = self._loop.create_future()

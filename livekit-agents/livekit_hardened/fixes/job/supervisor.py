@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import io
+import os
 import struct
+import sys
+import threading
 from contextvars import ContextVar
+from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 from livekit.agents.ipc import proto
 from livekit.agents.ipc.job_executor import JobStatus
 from livekit.agents.ipc.job_proc_executor import ProcJobExecutor
 from livekit.agents.ipc.job_thread_executor import ThreadJobExecutor
+from livekit.agents.utils import aio
 
+from ... import budgets
 from ...patching import Original, Patch, Slot
 
 
@@ -33,6 +40,7 @@ crashed_in_thread: set[str] = set()
 
 _terms = Slot[Terms]("terms")
 terms_of = _terms.get
+_window = Slot[float]("window")
 _gave_up = Slot[bool]("gave_up")
 
 
@@ -49,7 +57,10 @@ def _read_terms(self: proto.ShutdownRequest, b: io.BytesIO, *_: Any, **__: Any) 
 async def _aclose(
     original: Original, self: ProcJobExecutor | ThreadJobExecutor, *args: Any, **kwargs: Any
 ) -> None:
-    token = _sending.set(Terms(self._opts.close_timeout, hurry=bool(_gave_up.get(self))))
+    if (window := _window.get(self)) is None:
+        window = _window.set(self, self._opts.close_timeout)
+        self._opts.close_timeout += budgets.EXIT_TIME
+    token = _sending.set(Terms(window, hurry=bool(_gave_up.get(self))))
     closing = asyncio.ensure_future(original(self, *args, **kwargs))
     _sending.reset(token)
     try:
@@ -59,6 +70,37 @@ async def _aclose(
     except asyncio.CancelledError:
         _gave_up.set(self, True)
         raise
+
+
+async def _read_messages(
+    original: Original,
+    self: ProcJobExecutor,
+    ipc_ch: object,
+    pong_timeout: aio.Sleep,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    await original(self, ipc_ch, pong_timeout, *args, **kwargs)
+    # The job has hung up, so no pong can come while its last tasks and threads finish.
+    if self._shutting_down_fut.done():
+        patience = max(self._session_end_timeout, budgets.UNASKED_PATIENCE)
+        with contextlib.suppress(aio.SleepFinished):
+            pong_timeout.reset(max(patience, self._opts.close_timeout) + 2 * budgets.EXIT_TIME)
+
+
+_NO_WAIT = 0 if sys.platform == "win32" else os.WNOHANG
+_reading_exit_code = threading.Lock()
+
+
+def _poll(original: Original, self: Any, flag: int = _NO_WAIT, *args: Any, **kwargs: Any) -> Any:
+    """Starting a job polls all the others, and of two threads that read an exit code one gets 255.
+
+    The job would then be reported as failed.
+    """
+    if flag != _NO_WAIT and self.returncode is None:
+        wait([self.sentinel])
+    with _reading_exit_code:
+        return original(self, _NO_WAIT, *args, **kwargs)
 
 
 async def _main_task(original: Original, self: ThreadJobExecutor, *args: Any, **kw: Any) -> None:
@@ -82,3 +124,10 @@ def plan(patch: Patch) -> None:
     patch.require(ThreadJobExecutor, "_job_status", "_shutdown_ack_fut", "_shutting_down_fut")
     patch.require(ThreadJobExecutor, "running_job")
     patch.wrap(ThreadJobExecutor, "_main_task", _main_task)
+    patch.require(ProcJobExecutor, "_shutting_down_fut", "_session_end_timeout")
+    patch.calls(aio.Sleep, "reset", ...)
+    patch.wrap(ProcJobExecutor, "_read_ipc_task", _read_messages)
+    if sys.platform != "win32":
+        from multiprocessing.popen_forkserver import Popen
+
+        patch.wrap(Popen, "poll", _poll)

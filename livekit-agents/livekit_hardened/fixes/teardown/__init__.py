@@ -8,10 +8,21 @@ Affects: every supported release.
 
 from ...call import ownership
 from ...patching import Patch
-from . import activities, guards, lifecycle, playout, releases, resources, streams
+from . import (
+    activities,
+    after_close,
+    guards,
+    lifecycle,
+    playout,
+    releases,
+    resources,
+    streams,
+    tool_results,
+)
 
 
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
-    for part in (lifecycle, guards, activities, resources, releases, streams, playout):
+    closing = lifecycle, guards, activities, resources, releases, streams, playout
+    for part in (*closing, after_close, tool_results):
         part.plan(patch)

@@ -15,6 +15,7 @@ from ...call.call import Call
 from ...call.tasks import Role, Task, claim_of
 from ...patching import Patch
 from ...seams import upstream_is_at_least
+from .releases import release_if_due
 from .resources import watch_activity
 
 
@@ -58,8 +59,7 @@ async def finish(call: Call, activity: AgentActivity) -> None:
     await activity.aclose()
     if activity.agent._activity is activity:
         for step in watch_activity(call, activity):
-            if step.due:
-                call.start_release(step)
+            release_if_due(call, step)
         activity.agent._activity = None
     activity._closed = True
 

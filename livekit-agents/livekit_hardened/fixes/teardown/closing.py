@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from livekit.agents import AgentTask, CloseEvent, CloseReason
+from livekit.agents import AgentTask, CloseEvent, CloseReason, llm
 from opentelemetry import trace
 
 from ... import budgets, telemetry
@@ -15,8 +15,9 @@ from ...aio import reaping, waits
 from ...aio.report import CloseReport
 from ...call.call import Call
 from ...call.tasks import Role, Task
-from . import activities, resources
-from .releases import leave_to_application, releasing, watch_owned
+from . import activities, resources, tool_results
+from .late import LateWork
+from .releases import leave_to_application, release_if_due, releasing, watch_owned
 from .steps import close_span, contained, upstream_step
 from .streams import silence_streams
 from .timing import Timing
@@ -37,6 +38,7 @@ class Close:
         self._call, self._upstream, self._request = call, upstream, request
         self._loop = asyncio.get_running_loop()
         self._spent = 0.0
+        self._forced: asyncio.Future[None] = self._loop.create_future()
 
     def begin(self) -> None:
         """Start the close, or a retry of what it left."""
@@ -44,6 +46,8 @@ class Close:
         timing = self._timing = Timing(call)
         is_retry = call.ledger.close_has_begun
         if not is_retry:
+            self._late = LateWork(call, timing.budget, timing.started)
+            self._late.allow()
             timing.start_drain(self._force, credit_playout=self._request.drain)
         recorded = asyncio.Event()
         closer = asyncio.create_task(self._main(recorded, is_retry), name="livekit_hardened.close")
@@ -52,7 +56,9 @@ class Close:
         call.begin_close(closer, self._report)
 
     def needs_retry(self) -> bool:
-        return not self._report().complete
+        """Late work is no reason: a retry leaves it alone."""
+        steps = (step for step in self._call.ledger.steps if step.pending and not step.postponed)
+        return any(step.task is None or not self._call.tasks.is_late(step.task) for step in steps)
 
     async def _main(self, recorded: asyncio.Event, is_retry: bool) -> None:
         await recorded.wait()  # waits only under an eager task factory
@@ -72,8 +78,10 @@ class Close:
         finally:
             with contained(call, "listing what is left"):
                 self._timing.stop()
-                for task in call.tasks.alive():
+                self._late.begin()
+                for task in self._own_tasks():
                     reaping.hold(task, call.tasks.report_late(task, always=True)[0].name)
+            tool_results.record_tools(call)
             self._spent += self._loop.time() - self._timing.started
             call.end_close()
         with contained(call, "recording the close"):
@@ -109,8 +117,7 @@ class Close:
             upstream_finished = await self._run_upstream()
         await self._send_close_event()
         for step in () if upstream_finished else resources.watch_session(call):
-            if step.due:
-                call.start_release(step)
+            release_if_due(call, step)
 
         if upstream_finished and not call.forced:
             for task in activities.tools_of_open_toolsets(call):
@@ -120,7 +127,11 @@ class Close:
             if isinstance(activity.agent, AgentTask) and not activity.agent.done():
                 with contextlib.suppress(Exception):
                     activity.agent.cancel()
-        await self._wait_for(call.tasks.alive(Role.WORK, Role.RELAY), 0.25)
+        # Until `drain` runs out, when those that are late are left.
+        with call.deadline.share(0.25):
+            while not call.forced and (work := call.tasks.alive(Role.WORK, Role.RELAY)):
+                await asyncio.wait([*work, self._forced], return_when=asyncio.FIRST_COMPLETED)
+        await self._wait_for(call.tasks.prompt(Role.WORK, Role.RELAY), 0.25)
         await self._finish_activities(interrupt=True)
 
     async def _run_upstream(self) -> bool:
@@ -149,31 +160,54 @@ class Close:
 
     def _cancel_again(self) -> None:
         for step in self._call.ledger.running():
-            step.note_retry()
-            if step.task is not None:
+            if step.task is not None and not self._call.tasks.is_late(step.task):
+                step.note_retry()
                 self._call.tasks.cancel(step.task)
 
     async def _release_the_rest(self) -> None:
         call = self._call
         self._timing.start_close()  # the work is over, so `drain` has no further say
+        for opener in call.resources.handed_on():
+            leave_to_application(call, opener)
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
-        self._cancel_once(call.tasks.alive(), report=call.forced)
-        await self._wait_for(call.tasks.alive(), 0.25)
+        unwinding = self._own_tasks()
+        self._cancel_once(unwinding, report=call.forced)
+        if call.ledger.round == 1:  # those that upstream has just cancelled are not late yet
+            unwinding += call.tasks.late(Role.SPEECH, Role.BACKGROUND) * (not call.forced)
+        await self._wait_for(unwinding, 0.25)
 
         for old in call.resources.take_left_over():
             watch_owned(call, old.target, old.name, inline=True)
         for step in [*call.ledger.steps, *call.resources.owned()]:
-            if step.due:
-                call.start_release(step)
+            release_if_due(call, step)
         with call.deadline.share(1.0):
-            while tasks := call.tasks.alive():
-                await asyncio.wait(tasks)
+            while tasks := [*self._own_tasks(), *self._toolsets_closing()]:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
-        if call.tasks.alive():
+        for step in resources.parts_not_reached(call):
+            release_if_due(call, step)
+        if tasks := self._own_tasks():
             silence_streams(call)
-            await reaping.reap(call.tasks.alive, self._timing.ends_at, self._report_and_cancel)
-        if call.session._activity_lock.locked():  # by a task that will not die
+            await self._wait_briefly(tasks)
+            await reaping.reap(self._own_tasks, self._timing.ends_at, self._report_and_cancel)
+        if call.session._activity_lock.locked():  # by a task that will not die, or a late one
             call.session._activity_lock = asyncio.Lock()
+
+    def _own_tasks(self) -> list[Task]:
+        """Those that this close must end. Late work is not among them, even once it is overdue."""
+        tasks = self._call.tasks
+        late = tasks.late(even_if_overdue=self._call.late_work is not None)
+        return [task for task in tasks.alive() if task not in late]
+
+    def _toolsets_closing(self) -> list[Task]:
+        """They may run late, but get the `close` budget like any other release first."""
+        steps = (
+            step for step in self._call.ledger.running() if step.round == self._call.ledger.round
+        )
+        return [s.task for s in steps if s.task and isinstance(s.target, llm.Toolset)]
+
+    async def _wait_briefly(self, tasks: list[Task]) -> None:
+        await asyncio.wait(tasks, timeout=min(budgets.REPEAT, budgets.SLACK / 8))
 
     async def _wait_for(self, tasks: list[Task], fraction: float) -> None:
         if tasks:
@@ -181,8 +215,10 @@ class Close:
                 await asyncio.wait(tasks)
 
     def _force(self) -> None:
-        """The drain budget has run out: cancel the work, and interrupt the speech."""
+        """The drain budget has run out: stop waiting for the work, and interrupt the speech."""
         call = self._call
+        self._forced.set_result(None)
+        self._late.note_forced()
         call.session._closing = True
         running = call.tasks.alive(Role.WORK, Role.RELAY, Role.SPEECH)
 
@@ -196,9 +232,12 @@ class Close:
         for step in call.ledger.running():
             step.note_wait()
         for task in running:
-            if not call.tasks.is_releasing(task):
+            if not call.tasks.is_releasing(task) and not call.tasks.is_late(task):
                 call.tasks.report_late(task)
+        for tool in tool_results.note_running_tools(call):
+            tool.stop_waiting()
         self._cancel_once(call.tasks.alive(Role.WORK), report=False)
+        self._late.begin()
         for activity in call.open_activities():
             activities.interrupt_speech(activity)
             activities.stop_awaiting_transcript(activity)
@@ -206,6 +245,8 @@ class Close:
 
     def _cancel_once(self, tasks: list[Task], *, report: bool) -> None:
         for task in tasks:
+            if self._call.tasks.is_late(task):
+                continue
             if report and not self._call.tasks.is_releasing(task):
                 self._call.tasks.report_late(task)
             self._call.tasks.cancel_once(task)

@@ -16,11 +16,13 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
 from ... import budgets
+from ...call.api import teardown_budget
 from ...call.call import Call, call_of
-from ...call.tasks import Role, claim_of, current_claim, note_cancelled
+from ...call.tasks import Role, claim_of, current_claim, note_cancelled, served_task
 from ...patching import Original, Patch
 from ...seams import upstream_is_at_least
-from . import activities
+from . import activities, tool_results
+from .after_close import Overtaken
 from .releases import releasing
 from .resources import watch_activity, watch_session
 from .steps import closing_here, contained, note_close_span, upstream_step
@@ -37,16 +39,26 @@ def _note_activity(self: AgentActivity, *_: Any, **__: Any) -> None:
         call.note_activity(self, still_matters=activities.unfinished)
 
 
+def _share_for_hooks(call: Call) -> float:
+    """Cancelled hooks get time to unwind. Those that run on are not waited for."""
+    return 0.5 if budgets.ends_with_drain(teardown_budget(call.session)) else budgets.LATE_SHARE
+
+
 async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     if (call := closing_here(self._session)) is None:
         if call := call_of(self._session):
             watch_activity(call, self)  # before a handoff takes its connections away
-        return await original(self, *args, **kwargs)
+        was_open = not self._closed
+        result = await original(self, *args, **kwargs)
+        if was_open and self._closed and call and call.forced:
+            raise Overtaken
+        return result
 
     note_close_span(call)
     drained = False
     # What on_exit itself closes is the application's business.
-    with releasing(call, None), upstream_step(call, f"drain {type(self.agent).__name__}"):
+    name, share = type(self.agent).__name__, _share_for_hooks(call)
+    with releasing(call, None), upstream_step(call, f"drain {name}", share):
         if not self._started:
             async with self._lock:  # held while it starts
                 pass
@@ -56,7 +68,7 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
             await original(self, *args, **kwargs)
             drained = True
     if not drained:
-        with upstream_step(call, f"stop {type(self.agent).__name__}"):
+        with upstream_step(call, f"stop {name}", share):
             async with self._lock:
                 await self._pause_scheduling_task()
     if call.forced:
@@ -110,6 +122,13 @@ async def _bounded(original: Original, *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+async def _drain_tools(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if call := _closing_around():  # upstream is about to cancel the cancellable ones
+        with contained(call, "listing the tools"):
+            tool_results.note_running_tools(call)
+    return await _bounded(original, *args, **kwargs)
+
+
 def _commit_user_turn(
     original: Original, self: AudioRecognition, *args: Any, transcript_timeout: float, **kwargs: Any
 ) -> Any:
@@ -136,8 +155,8 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
         for task in futures:
             if isinstance(task, asyncio.Task) and not task.done():
                 if claim_of(task) is None:  # its creator wanted it ended, and now the close must
-                    call.tasks.adopt(task, Role.BACKGROUND)
-                if not call.tasks.is_releasing(task):
+                    call.tasks.adopt(task, Role.BACKGROUND, serves=served_task())
+                if not call.tasks.is_releasing(task) and not call.tasks.is_late(task):
                     call.tasks.report_late(task)
                     call.tasks.cancel(task)
 
@@ -146,14 +165,13 @@ async def _close_session(original: Original, self: AgentActivity, *args: Any, **
     was_open = self.agent._activity is self
     result = await original(self, *args, **kw)
     if was_open and self.agent._activity is not self:
-        # A stuck handoff has come back to life after the close finished its work for it.
-        raise asyncio.CancelledError
+        raise Overtaken
     return result
 
 
 async def _resume_scheduling(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
     if self._closed:  # start() resumed after the close
-        raise asyncio.CancelledError
+        raise Overtaken
     return await original(self, *args, **kw)
 
 
@@ -167,7 +185,7 @@ def plan(patch: Patch) -> None:
     patch.wrap(AgentActivity, "_close_session", _close_session)
     patch.wrap(AgentActivity, "_resume_scheduling_task", _resume_scheduling)
     patch.wrap(AgentTask, "_wait_for_inactive", _wait_for_inactive)
-    patch.wrap(tool_executor._ToolExecutor, "drain", _bounded)
+    patch.wrap(tool_executor._ToolExecutor, "drain", _drain_tools)
     private = "_" if upstream_is_at_least("1.6.5") else ""
     patch.wrap(AudioRecognition, f"{private}aclose", _bounded)
     patch.wrap(AudioRecognition, f"{private}commit_user_turn", _commit_user_turn)

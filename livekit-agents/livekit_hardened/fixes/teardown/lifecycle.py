@@ -15,6 +15,7 @@ from ...aio.ledger import Step
 from ...call.call import Call, call_for_start, call_of
 from ...call.tasks import Task, claim_of
 from ...patching import Original, Patch, Slot
+from . import tool_results
 from .closing import Close, Request
 from .releases import releasing
 from .steps import closing_here, contained, note_close_span
@@ -92,6 +93,7 @@ def _emit(original: Original, self: AgentSession[Any], event: str, *args: Any, *
         original(self, event, *args, **kw)
     elif not call.close_event_sent:
         note_close_span(call)
+        tool_results.record_tools(call)
         step = Step(call.ledger, "close handlers")
         with releasing(call, None), contextlib.suppress(Exception), step:
             call.note_close_event()

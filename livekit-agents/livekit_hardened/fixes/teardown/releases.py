@@ -16,7 +16,7 @@ from livekit.agents import llm, stt, tts, vad
 
 from ...aio.ledger import Release, Step
 from ...call.call import Call
-from ...call.tasks import Task, claim_of
+from ...call.tasks import Role, Task, current_claim
 from ...patching import Original, Patch, Slot, wrap_subclass
 from ...seams import upstream_is_at_least
 from .steps import contained
@@ -51,7 +51,9 @@ def watch_owned(call: Call, target: object, name: str, *, inline: bool) -> None:
     ):
         step = Step(call.ledger, name, functools.partial(_release, target), target=target)
         _owner.set(target, _Owner(call, step, inline))
-        call.resources.own(step)
+        claim = current_claim() if inline else None
+        for_work = claim is not None and claim.role is Role.WORK
+        call.resources.own(step, asyncio.current_task() if claim else None, for_work=for_work)
 
 
 def watch_realtime(call: Call, session: llm.RealtimeSession[Any], name: str) -> None:
@@ -81,13 +83,28 @@ def watch_shared(call: Call, holder: object, target: object, name: str, method: 
 
 def leave_to_application(call: Call, task: Task) -> None:
     """Give up a task, with the streams that it has open."""
-    call.tasks.disown(task)
-    for stream in call.resources.opened_by(task):
-        call.resources.forget(stream)
-        _owner.clear(stream.target)
-        for field in list(vars(stream.target).values()):
-            if isinstance(field, asyncio.Task) and claim_of(field):
-                leave_to_application(call, field)
+    for each in (*call.tasks.helpers_of(task), task):
+        call.tasks.disown(each)
+        for stream in call.resources.opened_by(each):
+            call.resources.forget(stream)
+            _owner.clear(stream.target)
+
+
+def _needed_by_late_work(call: Call, step: Step) -> bool:
+    """Toolsets stay open for late tools and hooks, and streams for the task that opened them."""
+    if step.attempts:
+        return False
+    if isinstance(step.target, llm.Toolset):
+        return call.forced and bool(call.tasks.late(Role.WORK))
+    opener = call.resources.opener(step)
+    return opener is not None and call.tasks.is_late(opener)
+
+
+def release_if_due(call: Call, step: Step, release: Release | None = None) -> Task | None:
+    """Start an attempt in a task of its own, unless late work still needs the resource."""
+    if step.due and _needed_by_late_work(call, step):
+        step.postpone()
+    return call.start_release(step, release) if step.due else None
 
 
 @contextlib.contextmanager
@@ -129,8 +146,7 @@ async def _release(target: object, method: str = "aclose") -> None:
 
 async def _attempt_apart(call: Call, step: Step, release: Release) -> None:
     with contained(call, "releasing a resource"):
-        if step.due:
-            attempt = call.start_release(step, release)
+        if attempt := release_if_due(call, step, release):
             with call.deadline.share():
                 await asyncio.wait([attempt])
         return

@@ -57,6 +57,15 @@ def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
     return []
 
 
+def parts_not_reached(call: Call) -> list[Step]:
+    """The host's transport, if the host's close did not get that far. A second one does nothing."""
+    steps = call.resources.shared_by(call.session)
+    hosts = [
+        s.target for s in steps if isinstance(s.target, SessionHost) and s.attempts and s.pending
+    ]
+    return [s for s in steps if not s.attempts and any(s.target is h._transport for h in hosts)]
+
+
 def detach_io(session: AgentSession[Any]) -> None:
     for side, kind in _IO:
         setattr(getattr(session, side), kind, None)

@@ -13,7 +13,7 @@ from typing import Any
 from livekit.agents import llm, stt, tts, vad
 
 from ...call.call import Call
-from ...call.tasks import Claim, Role, claim_of, current_claim
+from ...call.tasks import Claim, Role, claim_of, current_claim, served_task
 from ...patching import Patch, Slot
 from .releases import watch_owned
 
@@ -38,7 +38,8 @@ _creator = Slot[Claim]("creator")
 def silence_streams(call: Call) -> None:
     """End the readers and metrics tasks of the streams that could not be closed."""
     for step in call.resources.owned():
-        if isinstance(step.target, _STREAMS):
+        opener = call.resources.opener(step)
+        if isinstance(step.target, _STREAMS) and not (opener and call.tasks.is_late(opener)):
             step.target._event_ch.close()
 
 
@@ -50,13 +51,13 @@ def _watch(provider_field: str, task_field: str, self: object, *_: Any, **__: An
         name = getattr(provider, "_label", type(provider).__name__)
         watch_owned(claim.call, self, f"{name} stream", inline=True)
         role = Role.BACKGROUND if claim.role in (Role.BACKGROUND, Role.PROBE) else Role.SPEECH
-        claim.call.tasks.adopt(task, role, f"{name} request")
+        claim.call.tasks.adopt(task, role, f"{name} request", served_task())
 
 
 def _adopt_emitter(self: tts.AudioEmitter, *_: Any, **__: Any) -> None:
     """Its task would outlive a request that will not die."""
     if claim := current_claim():
-        claim.call.tasks.adopt(self._main_atask, Role.BACKGROUND)
+        claim.call.tasks.adopt(self._main_atask, Role.BACKGROUND, serves=served_task())
 
 
 def _note_vad_creator(self: vad.VADStream, *_: Any, **__: Any) -> None:

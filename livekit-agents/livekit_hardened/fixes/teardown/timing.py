@@ -15,7 +15,7 @@ from .steps import contained
 
 class Timing:
     def __init__(self, call: Call) -> None:
-        self._call, self._budget = call, teardown_budget(call.session)
+        self._call, self.budget = call, teardown_budget(call.session)
         self._loop = asyncio.get_running_loop()
         self._timers: list[asyncio.TimerHandle] = []
         self.started = self._loop.time()
@@ -29,22 +29,22 @@ class Timing:
 
         def time_left() -> float:
             played = playout.played() - played_before if playout else 0.0
-            drain_ends = self.started + self._budget.drain + min(played, budgets.MAX_PLAYOUT_CREDIT)
+            drain_ends = self.started + self.budget.drain + min(played, budgets.MAX_PLAYOUT_CREDIT)
             if call.limit < math.inf:  # releasing gets its budget, or else half of what there is
                 there_is = call.limit - max(self.started, call.limited_at)
-                drain_ends = min(drain_ends, call.limit - min(self._budget.close, there_is / 2))
+                drain_ends = min(drain_ends, call.limit - min(self.budget.close, there_is / 2))
             left = drain_ends - self._loop.time()
             return max(left, budgets.REPEAT) if played and left >= 0.001 else left
 
         def check() -> None:
             if call.forced:
                 return
-            left = self.started + self._budget.drain - self._loop.time()
+            left = self.started + self.budget.drain - self._loop.time()
             with contained(call, "timing the close"):
                 left = time_left()
             if left < 0.001:
                 # First of all, so that the waits are bounded even if the rest raises.
-                call.deadline.set(self._loop.time() + self._budget.close + budgets.SLACK)
+                call.deadline.set(self._loop.time() + self.budget.close + budgets.SLACK)
                 with contained(call, "forcing the close"):
                     call.note_forced()
                     self.start_close()
@@ -58,7 +58,7 @@ class Timing:
     def start_close(self) -> None:
         """Put every wait on the `close` budget, if it is not yet."""
         call, now = self._call, self._loop.time()
-        allowed = max(0.0, min(self._budget.close, call.limit - now)) + budgets.SLACK
+        allowed = max(0.0, min(self.budget.close, call.limit - now)) + budgets.SLACK
         self.ends_at = min(self.ends_at, now + allowed)
         call.deadline.set(self.ends_at - budgets.reaping_time(self.ends_at - now))
         call.watch_limit(self.start_close)

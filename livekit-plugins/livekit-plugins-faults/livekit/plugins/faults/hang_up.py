@@ -127,6 +127,7 @@ class HangUp:
             await asyncio.sleep(0.001)  # the tool or hook runs up to its first wait
             if not await _ends(session.aclose()):
                 problems.append(f"aclose() did not return within {_PATIENCE:g} s")
+            await _ends(_late_work(session))
             if left := asyncio.all_tasks() - tasks_before:
                 await asyncio.wait(left, timeout=self.grace)
             problems += sorted(map(_describe, asyncio.all_tasks() - tasks_before))
@@ -162,6 +163,11 @@ async def _start_and_greet(session: AgentSession[Any], agent: Agent) -> None:
     await asyncio.sleep(0.01)  # on_enter begins its greeting, if it has one
     if speech := session.current_speech:
         await _ends(speech.wait_for_playout())
+
+
+async def _late_work(session: AgentSession[Any]) -> None:
+    while (report := close_report(session)) and any(s.outcome == "running" for s in report.steps):
+        await asyncio.sleep(0.1)
 
 
 async def _ends(work: Awaitable[object]) -> bool:
