@@ -17,7 +17,7 @@ CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
-.PHONY: test-seams changes lint types bench env lock
+.PHONY: test-room confirm-room test-seams changes lint types bench env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -35,6 +35,13 @@ test-worker: env
 
 confirm-worker: env
 	$(CONFIRM) tests/worker $(ARGS)
+
+# A real worker whose jobs join a real rtc.Room, against a stand-in server on this machine.
+test-room: env
+	$(BIN)/pytest tests/room $(ARGS)
+
+confirm-room: env
+	$(CONFIRM) tests/room $(ARGS)
 
 # The official plugins and a stdio MCP server, against stand-in providers on loopback. 1.8.9 is the
 # latest release that the plugins are published for.

@@ -22,7 +22,7 @@ ALLOWED = 60
 class Work:
     def __init__(self, seed):
         self.seed, self.finished, self.tasks = seed, [], []
-        self.faults = fakes.Faults()
+        self.faults, self.hung_up = fakes.Faults(), False
 
     async def do(self, name, agent=None):
         """Each name draws its own time and manner, so the order of events cannot change them."""
@@ -68,11 +68,12 @@ class Slow:
         await self.work.do(f"{self.name} turn hook", self)
 
     async def llm_node(self, chat_ctx, tools, model_settings):
+        begun_in_call = not self.work.hung_up  # no reply is begun once the session has closed
         try:
             async for chunk in Agent.default.llm_node(self, chat_ctx, tools, model_settings):
                 yield chunk
         finally:
-            if self.session._closing:
+            if begun_in_call and self.work.hung_up:
                 await self.work.do(f"{self.name} llm_node clean-up")
 
     @function_tool
@@ -136,6 +137,7 @@ async def call(seed, results):
     loop = asyncio.get_running_loop()
     began, closed = loop.time(), asyncio.Event()
     session.on("close", closed.set)
+    work.hung_up = True
     if rng.random() < 0.3:
         session.shutdown()
     else:

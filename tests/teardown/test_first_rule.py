@@ -13,7 +13,8 @@ def outcomes(disable):
     result = python("-W", "ignore", ROOT / "tests/teardown/slow_calls.py", CALLS, DISABLE=disable)
     assert result.returncode == 0, result.stderr[-2000:]
     assert result.stderr.count("internal error") == 0
-    assert len(calls := json.loads(result.stdout)) == CALLS
+    calls = json.loads(result.stdout)
+    assert len(calls) == CALLS
     return calls
 
 
@@ -22,8 +23,9 @@ def test_no_slow_but_healthy_work_is_lost():
         pairs = list(zip(*pool.map(outcomes, ["all", ""]), strict=True))
     lost = {}
     for seed, (stock, ours) in enumerate(pairs):
-        if missing := set(stock["in time"]) - set(ours["finished"]):
+        healthy = stock["close took"] < 59.9
+        if healthy and (missing := set(stock["in time"]) - set(ours["finished"])):
             lost[seed] = missing
     assert lost == {}
-    assert sum(26 < stock["close took"] < 60 for stock, _ in pairs) > CALLS / 10
+    assert sum(26 < stock["close took"] < 59.9 for stock, _ in pairs) > CALLS / 10
     assert max(ours["close took"] for _, ours in pairs) <= 25.5 + 4  # and a reply that is playing

@@ -14,7 +14,7 @@ from livekit.plugins.faults import ToolCall, offline_session
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from support import ends_within, events, now, other_tasks, our_logs, python, reached, settle
 from teardown.contract import BOUND, closes_in_time, late_work_ends
-from teardown.sites import Caller, Phone, calls
+from teardown.sites import Caller, CustomNodes, Phone, calls
 
 regression = pytest.mark.regression
 UNKNOWN = ("The call ended before this tool finished, so its outcome is unknown.", True)
@@ -371,3 +371,19 @@ def test_a_plain_script_waits_for_late_work(runner):
     pytest.importorskip(runner)
     result = python("-c", SCRIPT, runner)
     assert (result.returncode, result.stdout.split()) == (0, ["paid", "returned"]), result.stderr
+
+
+async def test_an_llm_node_that_a_draining_close_waits_for_runs_on(faults):
+    """Some run a whole agent, tools included, before they say anything."""
+    phone, finished = Phone(faults, agent=CustomNodes), []
+
+    async def run_tools():
+        finished.append(await asyncio.sleep(40, "booked"))
+
+    faults.call("agent.llm_node", run_tools)
+    await phone.start()
+    await phone.reply()
+    await reached(faults, "agent.llm_node")
+    await closes_in_time(phone.session, drain=True)
+    await late_work_ends(phone.session)
+    assert (finished, faults.still_open, other_tasks()) == (["booked"], [], set())

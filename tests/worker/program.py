@@ -7,13 +7,23 @@ delivers becomes a line in the file `$WORKER_FOLDER/<job id>`.
 import asyncio
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
 from livekit import rtc
-from livekit.agents import Agent, AgentServer, JobExecutorType, cli, get_job_context, telemetry
+from livekit.agents import (
+    Agent,
+    AgentServer,
+    JobExecutorType,
+    RunContext,
+    cli,
+    function_tool,
+    get_job_context,
+    telemetry,
+)
 from livekit.agents.voice.recorder_io import RecorderIO
-from livekit.plugins.faults import Faults, offline_session
+from livekit.plugins.faults import Faults, ToolCall, offline_session
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -32,6 +42,29 @@ class Clerk(Agent):
         super().__init__(instructions="")
         self.faults = faults
 
+    @function_tool
+    async def charge(self, context: RunContext, way: str):
+        """Charge the card, in one of the ways that applications do."""
+        job = get_job_context()
+
+        async def pay():
+            await self.faults.at("bank")
+            note(job, "paid")
+            return "Paid."
+
+        if way == "uninterruptible":
+            context.disallow_interruptions()
+        if way in ("plain", "uninterruptible"):
+            return await pay()
+        payment = asyncio.create_task(pay())
+        if way == "awaited by a callback":
+
+            async def wait_for_payment():
+                await payment
+
+            job.add_shutdown_callback(wait_for_payment)
+        return await asyncio.shield(payment)
+
     async def on_exit(self):
         note(get_job_context(), "on_exit")
         try:
@@ -40,12 +73,19 @@ class Clerk(Agent):
             await self.faults.at("on_exit finally")
 
 
+async def start_upload():
+    context = get_job_context()
+    threading.Thread(target=lambda: (time.sleep(7), note(context, "uploaded"))).start()
+
+
 def script(faults, plan):
     for point, fault in plan.get("faults", {}).items():
         if isinstance(fault, (int, float)):
             faults.delay(point, fault)
         elif fault == "block a thread":
             faults.call(point, lambda: asyncio.to_thread(time.sleep, 1000))
+        elif fault == "upload in a thread":
+            faults.call(point, start_upload)
         elif fault == "cancelled":
             faults.fail(point, asyncio.CancelledError())
         else:
@@ -54,7 +94,8 @@ def script(faults, plan):
 
 async def on_session_end(context):
     await context.proc.userdata["faults"].at("on_session_end")
-    note(context, "on_session_end", len(context.make_session_report().chat_history.items))
+    items = context.make_session_report().chat_history.items
+    note(context, "on_session_end", [i.output for i in items if i.type == "function_call_output"])
 
 
 async def entrypoint(context):
@@ -82,11 +123,13 @@ async def entrypoint(context):
 
     sessions = []
     for n in range(plan.get("sessions", 1)):
-        session = offline_session(faults, session_close_transcript_timeout=0)
+        replies = [ToolCall("charge", {"way": plan.get("charge")})]
+        session = offline_session(faults, replies, session_close_transcript_timeout=0)
         sessions.append(session)
         if plan.get("bad close handler"):
             session.on("close", lambda event: len(event))
         session.on("close", lambda event: note(context, "close", event.reason.value))
+        session.on("close", lambda: note(context, "closed at", time.time()))
         if budget := plan.get("budget"):
             livekit_hardened.set_teardown_budget(session, livekit_hardened.TeardownBudget(*budget))
         await session.start(Clerk(faults), record=n == 0 and plan.get("record", True))
@@ -107,6 +150,11 @@ async def entrypoint(context):
     if plan.get("close again"):
         context.add_shutdown_callback(close_again)
     script(faults, plan)
+    if plan.get("charge"):
+        sessions[0].generate_reply(user_input="Pay.")
+        await faults.reached("bank")
+        note(context, "hung up at", time.time())
+        sessions[0].shutdown(drain=False)
     context.proc.userdata["task"] = asyncio.create_task(own_task())
     note(context, "ready")
     if plan.get("ends itself"):
@@ -127,7 +175,7 @@ def room_is_connected(self):
 
 
 RecorderIO.aclose = close_recorder
-budgets.UNASKED_PATIENCE = 18  # five minutes otherwise
+budgets.UNASKED_PATIENCE = 18  # five minutes otherwise; a longer session_end_timeout still counts
 rtc.Room.isconnected = room_is_connected
 
 options = json.loads(os.environ["WORKER_OPTIONS"])

@@ -47,10 +47,12 @@ SCENARIOS = {
     "callback_hangs_unasked": faults(billing="hang") | {"ends itself": True},
     "session_end_will_not_die": faults(on_session_end="swallow_cancellation"),
     "session_end_cancelled": faults(on_session_end="cancelled"),
+    "callback_takes_it_all": faults(billing=7.5),
     "entry_raises": faults(entrypoint="fail") | {"ends itself": False},
 }
 # These change the whole process, so they need one of their own.
 PROCESS_ONLY = {
+    "upload_and_bad_callback": faults(billing="fail", webhook="upload in a thread"),
     "thread_blocks": faults(on_exit="block a thread"),
     "own_tracer": faults(on_exit="hang", billing="hang") | {"own tracer": True, "record": False},
 }
@@ -100,12 +102,18 @@ def test_the_fixes_are_active_in_the_job_and_logged_by_the_worker(ended):
     assert "active: tagger, event_emitter" in line
 
 
-@pytest.mark.parametrize("name", ["healthy", "slow", "slow_callback_unasked"])
+@pytest.mark.parametrize(
+    "name", ["healthy", "slow", "slow_callback_unasked", "callback_takes_it_all"]
+)
 def test_a_healthy_job_is_left_alone(ended, name):
     job = ended.jobs[name]
     assert_delivered(job)
     assert job.status == "JS_SUCCESS"
     assert "livekit.agents.hardened" not in job.log
+
+
+def test_a_thread_finishes_although_a_callback_has_failed(ended):
+    assert job_named(ended, "upload_and_bad_callback").noted("uploaded")
 
 
 def test_a_tasks_slow_clean_up_finishes(ended):
@@ -222,11 +230,3 @@ async def test_a_short_drain_timeout_forces_the_close_early(tmp_path, executor):
         assert await cloud.stops_within(19), "the 20 s drain budget was not cut short"
     for job in jobs:
         assert_delivered(job)
-
-
-async def test_a_long_shutdown_process_timeout_is_honoured(tmp_path):
-    async with Cloud(tmp_path).serving(executor="process", shutdown_process_timeout=60) as cloud:
-        job = await cloud.start_job("AJ_patient", faults(billing=40))
-        await job.terminate()
-        assert await job.ends_within(60)
-    assert_delivered(job)

@@ -56,6 +56,7 @@ _ROLES = {
     "_realtime_generation_task_impl": Role.SPEECH,
 }
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
+_LLM_NODE = "_llm_inference_task"
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 
@@ -167,7 +168,10 @@ class _Asyncio:
         return getattr(asyncio, name)
 
     def create_task(self, coro: Any, **options: Any) -> Task:
-        adoption = _adoption(self._role or sys._getframe(1), options.get("name"))
+        role = self._role
+        if role is Role.SPEECH and getattr(coro, "__name__", None) == _LLM_NODE:
+            role = Role.LLM_NODE
+        adoption = _adoption(role or sys._getframe(1), options.get("name"))
         return spawn_for(adoption, coro, helper=self._helper, **options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
@@ -233,7 +237,7 @@ def _check_creators(patch: Patch) -> None:
         (_ToolExecutor, "execute", _TOOL),
         (Agent.default, "stt_node"),
         (Agent.default, "tts_node"),
-        (generation, "perform_llm_inference"),
+        (generation, "perform_llm_inference", _LLM_NODE),
         (generation, "perform_tts_inference"),
         (generation, "perform_audio_forwarding"),
         (generation, "perform_text_forwarding"),

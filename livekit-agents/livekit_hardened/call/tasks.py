@@ -25,6 +25,8 @@ class Role(enum.IntEnum):
     """Runs a tool or hook of the application's."""
     RELAY = enum.auto()
     """Runs a reply, a handoff or a start, by waiting for other tasks. It writes the history."""
+    LLM_NODE = enum.auto()
+    """Runs `llm_node`, which may be running tools of its own. A forced close treats it as work."""
     SPEECH = enum.auto()
     """Produces or plays a reply, so it can hold the close up."""
     BACKGROUND = enum.auto()
@@ -111,6 +113,11 @@ class Tasks:
     ) -> None:
         self._has_time, self._may_release_late = has_time, may_release_late
 
+    def count_llm_nodes_as_work(self) -> None:
+        for task in self.alive(Role.LLM_NODE):
+            if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
+                claim.role = Role.WORK
+
     def is_late(self, task: Task) -> bool:
         """Whether it may run on if the close stops waiting for it. Nothing here then cancels it."""
         return self._may_run_late(task) and self._has_time()
@@ -133,7 +140,7 @@ class Tasks:
             return True
         if releasing := [s for s in self._ledger.steps if s.task is task and s.release]:
             return all(self._may_release_late(step.target) for step in releasing)
-        is_node = claim.role in (Role.SPEECH, Role.BACKGROUND) and claim.name is None
+        is_node = claim.role in (Role.LLM_NODE, Role.SPEECH, Role.BACKGROUND) and claim.name is None
         return is_node and claim.cancelled
 
     def report_running(self, task: Task) -> list[Step]:
@@ -171,6 +178,12 @@ class Tasks:
             return
         if claim := claim_of(task):
             claim.cancelled = True
+        # As when it awaits a gather, which would pass the cancellation on.
+        reaches_late = any(
+            waits.is_awaited(t, {task}.__contains__) for t in self.late() if t is not task
+        )
+        if reaches_late and not even_if_late and waits.interrupt(task, asyncio.CancelledError()):
+            return
         awaited = waits.awaited_by(task)
         if isinstance(awaited, asyncio.Task):
             if not self.is_releasing(task):

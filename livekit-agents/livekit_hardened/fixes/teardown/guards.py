@@ -145,9 +145,12 @@ _upstream_cancel_and_wait = aio.cancel_and_wait
 @functools.wraps(_upstream_cancel_and_wait)
 async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
     # Runs a dozen times a turn, so it does without `Patch.wrap`.
-    if futures:
-        note_cancelled(futures)
-    if not futures or (call := _closing_around()) is None:
+    claim = current_claim() if futures else None
+    if claim and claim.call.forced and claim.role is Role.RELAY:  # a reply that we interrupted
+        late = claim.call.tasks.late(Role.WORK)
+        futures = tuple(future for future in futures if future not in late)
+    note_cancelled(futures)
+    if claim is None or (call := claim.call).closer is None:
         return await _upstream_cancel_and_wait(*futures, **options)
     with call.deadline.share():
         return await _upstream_cancel_and_wait(*futures, **options)

@@ -17,6 +17,7 @@ from ...call.tasks import Task, claim_of
 from . import after_close, tool_results
 from .releases import leave_to_application
 from .steps import close_span, contained
+from .streams import silence_streams
 
 
 class LateWork:
@@ -26,6 +27,7 @@ class LateWork:
         self._finish_at = started + budget.finish
         self._changed = asyncio.Event()
         self._steps: dict[Step, None] = {}
+        self._cancelled: set[Task] = set()
 
     def allow(self) -> None:
         """From now on the close spares what may run late."""
@@ -57,10 +59,13 @@ class LateWork:
     async def _run(self) -> None:
         await asyncio.sleep(0)  # an eager task factory runs this before begin() has finished
         call = self._call
+        in_time = False
         with contained(call, "waiting for late work"):
-            await self._let_work_finish()
-        if call.closer is not None:
+            in_time = await self._let_work_finish()
+        if call.closer is not None:  # it may leave more
             await asyncio.wait([call.closer])
+            with contained(call, "waiting for late work"):
+                in_time = await self._let_work_finish()
         with contained(call, "ending late work"):
             for opener in call.resources.handed_on():
                 leave_to_application(call, opener)
@@ -71,6 +76,8 @@ class LateWork:
         for step in unreleased:
             step.resume()  # from here on a retry may take it, whatever becomes of this attempt
         with contained(call, "releasing what late work needed"):
+            if in_time:  # their time must not be less for our having put them off
+                self._finish_at = self._loop.time() + self._budget.finish
             for step in unreleased:
                 if _back_in_use(call, step):
                     call.ledger.forget(step)
@@ -82,7 +89,8 @@ class LateWork:
         with contained(call, "recording late work"):
             telemetry.record_late_work(list(self._steps), close_span.get(call))
 
-    async def _let_work_finish(self) -> None:
+    async def _let_work_finish(self) -> bool:
+        """Returns whether it all did. What is left at `finish` is cancelled."""
         tasks, tools = self._call.tasks, tool_results.note_running_tools(self._call)
         # Upstream's close cancels these once it has nothing else to wait for.
         background = [tool.task for tool in tools if tool.cancellable and tool.in_background]
@@ -100,8 +108,11 @@ class LateWork:
         overdue = tasks.late(even_if_overdue=True)
         self._call.note_awaited(_awaited_by(overdue))
         for task in overdue:
-            if (claim := claim_of(task)) and claim.serves is None:  # it ends its own helpers
-                self._report_and_cancel(task)
+            claim = claim_of(task)
+            if claim and claim.serves is None and task not in self._cancelled:
+                self._cancelled.add(task)
+                self._report_and_cancel(task)  # it ends its own helpers
+        return not self._cancelled
 
     async def _wait_while(self, running: Callable[[], list[Task]]) -> None:
         """Until `running()` is empty, as it is when the time is up."""
@@ -126,6 +137,8 @@ class LateWork:
         seconds = max(0.0, min(self._budget.close, self._call.work_limit - now)) + budgets.SLACK
         patience = seconds - budgets.reaping_time(seconds)
         await asyncio.wait(tasks, timeout=patience if patience < math.inf else None)
+        if self._remaining():
+            silence_streams(self._call)
         await reaping.reap(self._remaining, now + seconds, self._report_and_cancel)
         for task in self._remaining():
             reaping.hold(task, self._call.tasks.report_late(task, always=True)[0].name)
