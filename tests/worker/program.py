@@ -23,6 +23,7 @@ from livekit.agents import (
     telemetry,
 )
 from livekit.agents.voice.recorder_io import RecorderIO
+from livekit.agents.voice.remote_session import RoomSessionTransport, SessionHost
 from livekit.plugins.faults import Faults, ToolCall, offline_session
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
@@ -92,6 +93,12 @@ def script(faults, plan):
             getattr(faults, fault)(point)
 
 
+class Transport(RoomSessionTransport):
+    async def close(self):
+        await get_job_context().proc.userdata["faults"].at("host")
+        await super().close()
+
+
 async def on_session_end(context):
     await context.proc.userdata["faults"].at("on_session_end")
     items = context.make_session_report().chat_history.items
@@ -147,6 +154,9 @@ async def entrypoint(context):
             await faults.at("own task finally")
             note(context, "cleaned up")
 
+    if plan.get("host"):  # a session starts one only in a connected room
+        context._session_host = SessionHost(Transport(context.room))
+        await context._session_host.start()
     if plan.get("close again"):
         context.add_shutdown_callback(close_again)
     script(faults, plan)

@@ -9,6 +9,7 @@ import pytest
 from livekit.agents.ipc import proc_client
 from livekit.plugins.faults import run
 
+from support import before
 from worker.cloud import Cloud, until
 
 regression = pytest.mark.regression
@@ -50,6 +51,8 @@ SCENARIOS = {
     "callback_takes_it_all": faults(billing=7.5),
     "entry_raises": faults(entrypoint="fail") | {"ends itself": False},
 }
+if not before("1.9.0"):
+    SCENARIOS["host_hangs"] = faults(host="hang") | {"host": True}
 # These change the whole process, so they need one of their own.
 PROCESS_ONLY = {
     "upload_and_bad_callback": faults(billing="fail", webhook="upload in a thread"),
@@ -154,6 +157,13 @@ def test_everything_is_delivered_and_the_cause_is_logged(ended, name, logged):
     assert_delivered(job)
     assert job.status == "JS_SUCCESS"
     assert logged in job.log
+
+
+@regression
+@pytest.mark.skipif(before("1.9.0"), reason="the job has no session host yet")
+def test_the_jobs_session_host_cannot_hold_the_callbacks_up(ended):
+    assert_delivered(job := ended.jobs["host_hangs"])
+    assert "session host ran out of time" in job.log
 
 
 @regression
