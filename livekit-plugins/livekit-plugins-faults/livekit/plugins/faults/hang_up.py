@@ -34,7 +34,7 @@ class HangUp:
         self.faults = Faults()
         """The script of the call's providers. Your own code can visit its points too."""
         self.allow_forced = False
-        """Accept a close that had to cancel something, provided that it left nothing behind."""
+        """Accept a close that ran out of `drain`, provided that it left nothing behind."""
         self.grace = 5.0
         """Seconds after the close within which the application's own tasks must have ended."""
         self.virtual_time = True
