@@ -42,7 +42,7 @@ def fixes_by_function():
     for fix, names in registry.checked_names.items():
         for owner, name in names:
             for cls in getattr(owner, "__mro__", [None]):
-                module = cls.__module__ if cls else owner.__name__
+                module = cls.__module__ if cls else getattr(owner, "__name__", "")
                 file = module.removeprefix("livekit.agents.").replace(".", "/") + ".py"
                 key = file, f"{cls.__qualname__}.{name}" if cls else name
                 users.setdefault(key, set()).add(fix)

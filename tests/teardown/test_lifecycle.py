@@ -14,7 +14,7 @@ from livekit.rtc._proto import participant_pb2
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from support import ends_within, events, now, other_tasks, reached, settle
 from teardown.contract import BOUND, assert_nothing_left, closes_in_time, late_work_ends
-from teardown.sites import Caller, Phone
+from teardown.sites import Caller, CustomNodes, Phone
 
 regression = pytest.mark.regression
 
@@ -374,3 +374,47 @@ async def test_an_infinite_close_cancels_work_and_waits_for_releases(faults):
     set_teardown_budget(phone.session, TeardownBudget(1, math.inf))
     await ends_within(510, phone.session.aclose())
     await assert_nothing_left(phone)
+
+
+@regression
+async def test_upstreams_close_goes_on_past_a_task_that_will_not_die(faults, drain_given):
+    phone, open_at_close = Phone(faults, agent=CustomNodes), []
+    phone.session.on("close", lambda: open_at_close.extend(faults.still_open))
+    await phone.start()
+    faults.swallow_cancellation("agent.stt_node")
+    await closes_in_time(phone.session)
+    assert (faults.visits("agent.stt_node"), open_at_close) == (1, [])
+
+
+@regression
+async def test_the_close_does_not_wait_for_a_lock_that_a_stuck_handoff_holds(faults):
+    phone = Phone(faults, realtime=True)
+    await phone.start()
+    faults.swallow_cancellation("realtime.close")
+    phone.session.update_agent(
+        Caller(faults, "next", llm=fakes.RealtimeModel(faults, name="other"))
+    )
+    await reached(faults, "realtime.close")
+    await closes_in_time(phone.session)
+    assert faults.still_open == ["realtime"]
+    closed = [step for step in close_report(phone.session).steps if step.name == "close Caller"]
+    assert {step.outcome for step in closed} == {"ok"}
+
+
+async def test_a_lagging_loop_fails_no_healthy_step(faults):
+    """Each turn of the loop takes 10 ms, as when hundreds of sessions close at once."""
+    phone, clock = Phone(faults), asyncio.get_running_loop()._clock
+
+    async def lag():
+        while True:
+            clock.now += 0.01
+            await asyncio.sleep(0)
+
+    await phone.start()
+    set_teardown_budget(phone.session, TeardownBudget(0, 0))
+    lagging, open_at_close = asyncio.create_task(lag()), []
+    phone.session.on("close", lambda: open_at_close.extend(faults.still_open))
+    await phone.session.aclose()
+    lagging.cancel()
+    assert (len(phone.closes), open_at_close) == (1, [])
+    assert [s for s in close_report(phone.session).steps if s.outcome == "timed_out"] == []
