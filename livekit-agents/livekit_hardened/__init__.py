@@ -3,6 +3,7 @@
 from .aio.report import CloseReport, Location, StepReport
 from .budgets import TeardownBudget
 from .call.api import close_report, set_teardown_budget
+from .providers.hedging import set_hedge_delay
 from .registry import FixStatus, install, status
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "TeardownBudget",
     "close_report",
     "install",
+    "set_hedge_delay",
     "set_teardown_budget",
     "status",
 ]

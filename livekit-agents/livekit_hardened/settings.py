@@ -12,6 +12,7 @@ from .budgets import DEFAULT_CLOSE, DEFAULT_DRAIN, TeardownBudget
 
 DRAIN_TIMEOUT = "LIVEKIT_HARDENED_DRAIN_TIMEOUT"
 CLOSE_TIMEOUT = "LIVEKIT_HARDENED_CLOSE_TIMEOUT"
+HEDGE_DELAY = "LIVEKIT_HARDENED_HEDGE_DELAY"
 DISABLE = "LIVEKIT_HARDENED_DISABLE"
 STRICT = "LIVEKIT_HARDENED_STRICT"
 
@@ -42,6 +43,7 @@ def check() -> None:
     if _read(STRICT) not in _ON + _OFF:
         _reject(STRICT, "1 or 0, true or false, yes or no, on or off", "using 0")
     default_budget(may_raise=True)
+    default_hedge_delay(may_raise=True)
 
 
 def note_fixes(release: str, states: Sequence[tuple[str, str]]) -> None:
@@ -71,6 +73,17 @@ def default_budget(*, may_raise: bool = False) -> TeardownBudget:
     return TeardownBudget(
         seconds(DRAIN_TIMEOUT, DEFAULT_DRAIN), seconds(CLOSE_TIMEOUT, DEFAULT_CLOSE)
     )
+
+
+def default_hedge_delay(*, may_raise: bool = False) -> float | None:
+    """Read afresh for each request. None if it is not set."""
+    if not (text := _read(HEDGE_DELAY)):
+        return None
+    with contextlib.suppress(ValueError):
+        if (value := float(text)) >= 0:
+            return value
+    _reject(HEDGE_DELAY, "seconds, 0 or more, or inf", "ignoring it", may_raise=may_raise)
+    return None
 
 
 def disabled_fixes(known: Sequence[str]) -> set[str]:
