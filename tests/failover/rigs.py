@@ -8,7 +8,9 @@ from livekit.plugins import faults as fakes
 from support import events
 
 
-async def audio_of(adapter, path, text):
+async def audio_of(adapter, path, text, heard=None):
+    """`heard` keeps the audio that came before an error."""
+    heard = [] if heard is None else heard
     if path == "synthesize":
         stream = adapter.synthesize(text)
     else:
@@ -16,7 +18,9 @@ async def audio_of(adapter, path, text):
         stream.push_text(text)
         stream.end_input()
     async with stream:
-        return [audio async for audio in stream]
+        async for audio in stream:
+            heard.append(audio)
+    return heard
 
 
 async def speak(adapter, path, text):
@@ -29,15 +33,15 @@ class Rig:
     kind: str
     path: str
     """The point at which a provider has a request."""
+    names: tuple = ("primary", "backup")
+    retries: int = 0
 
     def __post_init__(self):
         provider = {"tts": fakes.TTS, "stt": fakes.STT, "llm": fakes.LLM}[self.kind]
-        self.providers = [provider(self.faults, name=name) for name in ("primary", "backup")]
-        self.adapter, self.timeout = {
-            "tts": lambda: (tts.FallbackAdapter(self.providers, max_retry_per_tts=0), 10),
-            "stt": lambda: (stt.FallbackAdapter(self.providers, max_retry_per_stt=0), 10),
-            "llm": lambda: (llm.FallbackAdapter(self.providers), 5),
-        }[self.kind]()
+        self.providers = [provider(self.faults, name=name) for name in self.names]
+        module, self.timeout = {"tts": (tts, 10), "stt": (stt, 10), "llm": (llm, 5)}[self.kind]
+        retries = {f"max_retry_per_{self.kind}": self.retries}
+        self.adapter = module.FallbackAdapter(self.providers, **retries)
         self._changes = events(self.adapter, f"{self.kind}_availability_changed")
         self.primary, self.backup = f"primary.{self.path}", f"backup.{self.path}"
 

@@ -1,14 +1,15 @@
 """What the next provider is given, and what the consumer hears."""
 
 import asyncio
+import contextlib
 from collections import Counter
 
 import pytest
-from livekit.agents import APIConnectionError, tts
-from livekit.plugins.faults import TTS
+from livekit.agents import Agent, APIConnectionError, tts
+from livekit.plugins.faults import TTS, offline_session
 
-from failover.rigs import audio_of
-from support import ends_within, settle
+from failover.rigs import Rig, audio_of
+from support import before, ends_within, events, settle
 
 regression = pytest.mark.regression
 PATHS = ["stream", "synthesize"]
@@ -87,4 +88,55 @@ async def test_speech_that_has_begun_is_not_said_again(faults, path, turns):
     providers = [TTS(faults, name=name) for name in ("primary", "backup")]
     faults.call("primary.disconnect", die)
     adapter = tts.FallbackAdapter(providers, max_retry_per_tts=0)
-    assert 0 < sum(takes(await audio_of(adapter, path, "one two three four"))) < 0.42
+    heard = []
+    with contextlib.suppress(APIConnectionError):
+        await audio_of(adapter, path, "one two three four", heard)
+    assert 0 < sum(takes(heard)) < 0.42
+
+
+async def die_after(seconds):
+    await settle(seconds)
+    raise APIConnectionError
+
+
+@regression
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("fault", ["dies", "stalls"])
+async def test_a_failure_in_mid_reply_is_an_error_after_all_the_audio(faults, path, fault):
+    rig, heard = Rig(faults, "tts", path), []
+    errors = events(rig.adapter, "error")
+    faults.call("primary.disconnect", lambda: die_after(0.1 if fault == "dies" else 1000), times=1)
+    request = asyncio.gather(audio_of(rig.adapter, path, "a b c", heard), return_exceptions=True)
+    [outcome] = await ends_within(12, request)
+    assert isinstance(outcome, APIConnectionError)
+    assert [error.recoverable for error in errors] == [False]
+    assert 0.1 < sum(takes(heard)) < 0.32
+    assert (rig.changes[0], faults.visits(rig.backup)) == (("primary", False), 0)
+
+
+@regression
+async def test_a_reply_that_is_cut_short_is_recorded_as_it_is_without_the_adapter(faults):
+    async def record(voice):
+        async with offline_session(faults, ["One two three."], tts=voice) as session:
+            errors = events(session, "error")
+            await session.start(Agent(instructions=""))
+            faults.call("primary.frame", lambda: die_after(0.5), times=1)
+            await session.generate_reply(user_input="hello")
+        said = [item for item in session.history.items if getattr(item, "role", "") == "assistant"]
+        return [item.interrupted for item in said], [event.error.recoverable for event in errors]
+
+    alone = await record(TTS(faults, name="primary"))
+    assert await record(Rig(faults, "tts", "stream").adapter) == alone
+    assert alone == ([not before("1.8.6")], [False])
+
+
+async def test_a_sentence_that_is_cut_short_does_not_cost_the_rest_of_the_reply(faults):
+    voices = [TTS(faults, name=name, streaming=False) for name in ("primary", "backup")]
+    adapter = tts.FallbackAdapter(voices, max_retry_per_tts=0)
+    reply = "This is the first sentence of it. And this is the second one."
+    async with offline_session(faults, [reply], tts=adapter) as session:
+        await session.start(Agent(instructions=""))
+        faults.call("primary.frame", lambda: die_after(0.5))
+        await session.generate_reply(user_input="hello")
+    assert voices[1].requests[-1] == ("synthesize", "And this is the second one.")
+    assert not session.history.items[-1].interrupted

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,14 @@ def interrupt(task: asyncio.Task[Any], error: BaseException) -> bool:
             awaited.add_done_callback(_retrieve)
             return True
     return False
+
+
+def context_of(task: asyncio.Task[Any]) -> contextvars.Context | None:
+    """The context of a task that is waiting. `Task.get_context` needs Python 3.12."""
+    if (awaited := awaited_by(task)) is None:
+        return None
+    woken = (c for wake, c in _callbacks(awaited) if getattr(wake, "__self__", None) is task)
+    return next(woken, None)
 
 
 def _callbacks(future: asyncio.Future[Any]) -> list[Any]:

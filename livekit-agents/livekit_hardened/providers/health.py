@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
 from ..call.tasks import Role, Task, claim_of, current_claim
 from ..patching import Original, Patch, attached, log_own_error
 from ..settings import logger
+from . import limits
 from .chores import Chores, spawn
-from .silence import Attempt
-
-_T = TypeVar("_T")
 
 # On a request's stream: the ids of the providers that it has probed.
 probed_by = attached("probed", lambda _: set[int]())
@@ -38,6 +37,51 @@ class Adapters:
         patch.calls(self.event, "__init__", ..., ...)
 
 
+@dataclass
+class _Record:
+    failures: int = 0
+    recoveries: int = 0
+    losses: int = 0
+    """Races in a row in which it was overtaken."""
+    in_reserve: bool = False
+    """It is down on suspicion: we stopped waiting for it."""
+
+
+class Witness:
+    """Tells `Health` how one request to one provider went.
+
+    A success older than the latest failure proves nothing, nor does a failure older than the latest
+    recovery.
+    """
+
+    def __init__(self, health: Health, provider: Any, record: _Record, *, probe: bool) -> None:
+        self.provider, self._health, self._record, self._probe = provider, health, record, probe
+        self._failures, self._recoveries = record.failures, record.recoveries
+
+    def served(self) -> None:
+        if self._record.failures == self._failures and not (self._probe and self._health.closed):
+            self._health.announce(self.provider, True)
+        self._failures = self._record.failures
+
+    def failed(self, *, for_certain: bool = True) -> None:
+        record = self._record
+        if record.recoveries != self._recoveries:
+            return
+        if self._probe:  # one that we cut off might have succeeded on stock
+            record.in_reserve = record.in_reserve or not for_certain
+        else:
+            record.failures, record.in_reserve = record.failures + 1, not for_certain
+            self._health.announce(self.provider, False)
+
+    def won(self) -> None:
+        self._record.losses = 0
+
+    def lost(self) -> None:
+        self._record.losses += 1
+        if self._record.losses >= limits.LOSSES:
+            self.failed(for_certain=False)
+
+
 class Health:
     """Works on upstream's own status records, so its code and ours always agree."""
 
@@ -45,15 +89,19 @@ class Health:
         self.providers: list[Any] = getattr(adapter, kind.providers_field)
         self.chores = Chores()
         self.closed = False
-        self._adapter, self._kind = adapter, kind
-        self._failures = [0] * len(self.providers)
-        self._recoveries = [0] * len(self.providers)
-        self._overlooked: set[int] = set()
+        self.adapter, self._kind = adapter, kind
+        self._records = [_Record() for _ in self.providers]
+        self._truth: dict[int, bool] = {}
         self._probe_fields: set[str] = set()
 
     def available(self, provider: Any) -> bool:
         index = self.providers.index(provider)
-        return bool(self._adapter._status[index].available) or index in self._overlooked
+        return self._truth.get(index, bool(self.adapter._status[index].available))
+
+    def reserves(self) -> list[Any]:
+        """Down, but perhaps only slow. Stock would use them, so they are asked if no other does."""
+        suspects = [p for p, r in zip(self.providers, self._records, strict=False) if r.in_reserve]
+        return [provider for provider in suspects if not self.available(provider)]
 
     def unavailable(self) -> list[Any]:
         return [provider for provider in self.providers if not self.available(provider)]
@@ -63,73 +111,53 @@ class Health:
         return list(itertools.dropwhile(lambda p: not self.available(p), self.providers))
 
     def announce(self, provider: Any, available: bool) -> None:
+        self.stop_pretending()
         if self.available(provider) != available:
             self.status(provider).available = available
             if available:
-                self._recoveries[self.providers.index(provider)] += 1
+                record = self._record(provider)
+                record.recoveries, record.in_reserve = record.recoveries + 1, False
                 logger.info("%s is available again", provider.label)
-            self._adapter.emit(self._kind.event_name, self._kind.event(provider, available))
+            self.adapter.emit(self._kind.event_name, self._kind.event(provider, available))
+
+    def pretend(self, *, up: Sequence[Any], down: Sequence[Any] = ()) -> None:
+        """Steer upstream's loop, for the rest of this step of the event loop.
+
+        It gives a turn to each provider that it finds up. After a turn that fails, it marks the
+        provider down and announces that, unless it finds it down already.
+        """
+        for providers, available in ((up, True), (down, False)):
+            for provider in providers:
+                self._truth.setdefault(self.providers.index(provider), self.available(provider))
+                self.status(provider).available = available
+        if self._truth:
+            asyncio.get_running_loop().call_soon(self.stop_pretending)
+
+    def stop_pretending(self) -> None:
+        while self._truth:
+            index, available = self._truth.popitem()
+            self.adapter._status[index].available = available
+
+    def witness(self, provider: Any, *, probe: bool) -> Witness:
+        return Witness(self, provider, self._record(provider), probe=probe)
 
     @contextlib.contextmanager
     def evidence(
         self, provider: Any, *, probe: bool, lasting: bool = False
     ) -> Iterator[Callable[[], None]]:
-        """Around one request. Call the result whenever the provider has really served it.
+        """Around a request that is not raced. Call the result whenever it is really served.
 
-        A success older than the latest failure proves nothing, nor does a failure older than the
-        latest recovery. A `lasting` request is a stream, whose failure is always news.
+        The caller marks the provider down. A `lasting` request is a stream, whose failure is always
+        news.
         """
-        index = self.providers.index(provider)
-        failures, recoveries = self._failures[index], self._recoveries[index]
-
-        def served() -> None:
-            nonlocal failures
-            if self._failures[index] == failures and not (probe and self.closed):
-                self.announce(provider, True)
-            failures = self._failures[index]
-
+        record = self._record(provider)
+        recoveries = record.recoveries
         try:
-            yield served
+            yield self.witness(provider, probe=probe).served
         except Exception:
-            if not probe and (lasting or self._recoveries[index] == recoveries):
-                self._failures[index] += 1
-            elif not probe and self.status(provider).available:
-                self._overlook_failure(index)
+            if not probe and (lasting or record.recoveries == recoveries):
+                record.failures += 1
             raise
-
-    def _overlook_failure(self, index: int) -> None:
-        """Upstream is about to mark the provider down, unless it finds it down already."""
-        status, failures = self._adapter._status[index], self._failures[index]
-
-        def restore() -> None:
-            self._overlooked.discard(index)
-            status.available = True
-            if self._failures[index] != failures:
-                self.announce(self.providers[index], False)
-
-        status.available = False
-        self._overlooked.add(index)
-        asyncio.get_running_loop().call_soon(restore)
-
-    async def attempt(
-        self, provider: Any, outputs: AsyncGenerator[_T, None], timeout: float, *, probe: bool
-    ) -> AsyncGenerator[_T, None]:
-        """Pass on one provider's answer, enforcing `timeout` and learning from how it ends."""
-        attempt = Attempt(timeout, self.chores, probe)
-        with self.evidence(provider, probe=probe) as served:
-            try:
-                with attempt.opening():
-                    first = await anext(outputs, None)
-                if first is None:
-                    return
-                attempt.note(first)
-                yield first
-                async for output in outputs:
-                    attempt.note(output)
-                    yield output
-            finally:
-                await outputs.aclose()
-        served()
 
     def may_probe(self, provider: Any, field: str) -> bool:
         """Not if a probe is running in this field, or if the adapter or the session is closing."""
@@ -167,7 +195,7 @@ class Health:
 
     async def aclose(self) -> None:
         self.closed = True
-        for status in self._adapter._status:
+        for status in self.adapter._status:
             for field in self._probe_fields:
                 if probe := getattr(status, field, None):
                     probe.cancel()
@@ -175,7 +203,10 @@ class Health:
         await self.chores.end()
 
     def status(self, provider: Any) -> Any:
-        return self._adapter._status[self.providers.index(provider)]
+        return self.adapter._status[self.providers.index(provider)]
+
+    def _record(self, provider: Any) -> _Record:
+        return self._records[self.providers.index(provider)]
 
 
 async def close_adapter(
@@ -185,22 +216,21 @@ async def close_adapter(
     return await original(self, *args, **kwargs)
 
 
-async def run_and_probe(
-    kind: Adapters, original: Original, self: Any, *args: Any, **kwargs: Any
-) -> None:
+@contextlib.contextmanager
+def probing_the_rest(health: Health, stream: Any) -> Iterator[None]:
     """Upstream probes only the providers that a request passed on its way to a working one."""
-    probed_by(self).clear()
+    probed_by(stream).clear()
     try:
-        await original(self, *args, **kwargs)
+        yield
     except Exception:
-        _probe_the_rest(kind, self)
+        _probe_the_rest(health, stream)
         raise
-    _probe_the_rest(kind, self)
+    _probe_the_rest(health, stream)
 
 
-def _probe_the_rest(kind: Adapters, stream: Any) -> None:
+def _probe_the_rest(health: Health, stream: Any) -> None:
     try:
-        for provider in kind.health(stream._fallback_adapter).unavailable():
+        for provider in health.unavailable():
             if id(provider) not in probed_by(stream):
                 stream._try_recovery(provider)
     except Exception:

@@ -3,9 +3,22 @@
 # How often a request is checked for silence, at most; also how late a timeout can be.
 SILENCE_CHECK = 0.25
 
-# An LLM plugin yields nothing while a model reasons or spells out a tool call. As long as its
-# connection shows activity, it gets this many timeouts between chunks.
-BUSY_LLM_TIMEOUTS = 6
+# More often while a TTS waits for its text, since the hedge delay counts from when that comes.
+TEXT_CHECK = 0.05
+# A check that comes later than this means that the event loop was blocked.
+LATE_CHECK = 0.02
+# How often a silent provider's tasks are looked at, to see whether it is receiving.
+LOOKS_PER_TIMEOUT = 5
+
+# An LLM plugin yields nothing while a model reasons or spells out a tool call. As long as a
+# connection is receiving, it gets this many timeouts before the next provider is asked.
+RECEIVING_TIMEOUTS = 6
+# A request with no content for this many timeouts fails. Stock would wait for ever.
+LAST_TIMEOUT = 12
+# A provider that is overtaken this many times in a row is marked down.
+LOSSES = 3
+# Empty chunks held back for one provider. One that sends more is taken to be answering.
+HELD_OUTPUTS = 10_000
 
 # How long failover waits for a failed stream or socket to close before leaving it to do so alone.
 FAILED_CLOSE_WAIT = 0.05

@@ -14,12 +14,12 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from livekit.agents import APITimeoutError
+from livekit.agents import APITimeoutError, stt
 from livekit.agents.tts import SynthesizedAudio
 
 from ..aio import waits
 from ..call.tasks import Role
-from ..patching import Original, Patch, Slot
+from ..patching import Original, Patch, Slot, wrap_subclass
 from . import limits
 from .chores import Chores, spawn
 
@@ -151,3 +151,26 @@ def watch_streams(
     patch.uses(base, "_main_task", "_run")
     patch.wrap(base, "_main_task", main_task, bare=True)
     patch.wrap(base, "__aexit__", aexit)
+
+
+def _watch_provider(self: stt.STT[Any], *_: Any, **__: Any) -> None:
+    if current.get() and not isinstance(self, (stt.StreamAdapter, stt.FallbackAdapter)):
+        wrap_subclass(type(self), "_recognize_impl", _watched_recognize)
+
+
+def _watched_recognize(original: Original, self: stt.STT[Any], *args: Any, **kwargs: Any) -> Any:
+    if (attempt := current.get()) is None:
+        return original(self, *args, **kwargs)
+
+    async def request() -> Any:
+        current.set(None)
+        return await original(self, *args, **kwargs)
+
+    # Its own count: under a stream adapter, the stream's events say nothing of this request.
+    return Attempt(attempt.timeout, attempt.chores, attempt.probe).watch(request(), self.label)
+
+
+def watch_recognize(patch: Patch) -> None:
+    """Watch the requests that an attempt's stream makes through a stream adapter."""
+    patch.uses(stt.STT, "recognize", "_recognize_impl")
+    patch.before(stt.STT, "recognize", _watch_provider)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from ...call import ownership
 from ...call.tasks import Role
 from ...patching import Original, Patch, wrap_subclass
-from ...providers import silence
-from ...providers.chores import spawn
+from ...providers.chores import Chores, spawn
 from ...providers.health import Adapters, close_adapter
 
 # By name, and so without its types: older releases have no such module to check against.
@@ -29,25 +29,31 @@ _adapters = Adapters(
     upstream.DecisionAvailabilityChangedEvent,
 )
 
+# Set while an adapter is asking its models. Tasks inherit it, but it times nothing: upstream does.
+_chores: ContextVar[Chores | None] = ContextVar("chores", default=None)
+
 
 async def _evaluate(original: Original, self: Any, **request: Any) -> Any:
     health = _adapters.health(self)
     for model in health.providers:
         wrap_subclass(type(model), "_evaluate_impl", _evaluate_apart)
-    # Upstream enforces the timeout itself.
-    with silence.Attempt(0, health.chores, probe=False).opening():
+    outer = _chores.get()
+    _chores.set(health.chores)
+    try:
         response = await original(self, **request)
+    finally:
+        _chores.set(outer)
     for model in health.behind_first_available():
         self._try_recovery(model, health.status(model), **request)
     return response
 
 
 async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if (attempt := silence.current.get()) is None:
+    if (chores := _chores.get()) is None:
         return await original(self, *args, **kwargs)
 
     async def request() -> Any:
-        silence.current.set(None)
+        _chores.set(None)
         return await original(self, *args, **kwargs)
 
     name = f"{self.label} request"
@@ -56,7 +62,7 @@ async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: A
         await asyncio.wait([task])
     except asyncio.CancelledError:  # upstream's timeout, which would wait for the task to unwind
         task.cancel()
-        attempt.chores.finish_in_background(task, name)
+        chores.finish_in_background(task, name)
         raise
     return task.result()
 

@@ -6,17 +6,19 @@ Guarantee: see docs/failover.md. Affects: every supported release.
 
 from __future__ import annotations
 
+import time
 from functools import partial
 from typing import Any
 
-from livekit.agents import llm, telemetry
+from livekit.agents import llm, metrics, telemetry
 from livekit.agents.llm import fallback_adapter as upstream
+from livekit.agents.metrics.base import Metadata
 
 from ...call import ownership
-from ...patching import Original, Patch
-from ...providers import limits
-from ...providers.health import Adapters, close_adapter, discard_output, probed_by, run_and_probe
-from ...providers.silence import watch_streams
+from ...patching import Original, Patch, Slot
+from ...providers.attempt import Attempt, follow_streams
+from ...providers.health import Adapters, close_adapter, discard_output, probed_by, probing_the_rest
+from ...providers.race import Race
 from ...seams import upstream_is_at_least
 
 _Stream = upstream.FallbackLLMStream
@@ -29,6 +31,60 @@ _adapters = Adapters(
 )
 
 
+class _Race(Race[llm.ChatChunk]):
+    def __init__(self, stream: _Stream, *, is_probe: bool = False) -> None:
+        self._stream, self._adapter = stream, stream._fallback_adapter
+        health = _adapters.health(self._adapter)
+        super().__init__(health, self._adapter._attempt_timeout, is_probe=is_probe)
+
+    def order(self) -> list[llm.LLM[Any]]:
+        providers = self._adapter._llm_instances
+        if upstream_is_at_least("1.8.5"):  # a sticky adapter begins with the last one to serve
+            return [providers[index] for index in self._adapter._llm_order()]
+        return providers
+
+    def is_content(self, output: llm.ChatChunk) -> bool:
+        return bool(output.delta and (output.delta.content or output.delta.tool_calls))
+
+    def note_winner(self, winner: Attempt) -> None:
+        self._stream._current_stream = winner.stream
+        if upstream_is_at_least("1.6.10"):
+            self._adapter._active_instance = winner.provider
+
+    def usage_of(self, loser: Attempt, seconds: float) -> metrics.LLMMetrics:
+        """Only the provider knows the tokens, and it tells them last."""
+        return metrics.LLMMetrics(
+            label=loser.provider.label,
+            request_id="",
+            timestamp=time.time(),
+            duration=seconds,
+            ttft=-1.0,
+            cancelled=True,
+            completion_tokens=0,
+            prompt_tokens=0,
+            prompt_cached_tokens=0,
+            total_tokens=0,
+            tokens_per_second=0.0,
+            metadata=Metadata(
+                model_name=loser.provider.model, model_provider=loser.provider.provider
+            ),
+        )
+
+
+_race = Slot[_Race]("race")
+
+
+async def _run(original: Original, self: _Stream, *args: Any, **kwargs: Any) -> None:
+    race = _race.set(self, _Race(self))
+    with probing_the_rest(race.health, self):
+        try:
+            race.begin(race.order)
+            await original(self, *args, **kwargs)
+        finally:
+            _race.clear(self)
+            await race.aclose()
+
+
 def _try_generate(
     original: Original,
     self: _Stream,
@@ -37,10 +93,13 @@ def _try_generate(
     check_recovery: bool = False,
     **kwargs: Any,
 ) -> Any:
-    chunks = original(self, *args, llm=llm, check_recovery=check_recovery, **kwargs)
-    adapter = self._fallback_adapter
-    health = _adapters.health(adapter)
-    return health.attempt(llm, chunks, adapter._attempt_timeout, probe=check_recovery)
+    def ask(provider: Any) -> Any:
+        return original(self, *args, llm=provider, check_recovery=check_recovery, **kwargs)
+
+    if check_recovery:
+        return _Race(self, is_probe=True).probe(llm, ask)
+    race = _race.get(self)
+    return race.turn(llm, ask) if race else ask(llm)
 
 
 def _try_recovery(self: _Stream, provider: llm.LLM[Any]) -> None:
@@ -57,12 +116,18 @@ def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     _adapters.require(patch, "recovering_task")
     patch.require(upstream.FallbackAdapter, "_attempt_timeout")
-    patch.require(_Stream, "_fallback_adapter")
+    patch.require(_Stream, "_fallback_adapter", "_current_stream")
+    if upstream_is_at_least("1.6.10"):
+        patch.require(upstream.FallbackAdapter, "_active_instance")
+    if upstream_is_at_least("1.8.5"):
+        patch.calls(upstream.FallbackAdapter, "_llm_order")
+        patch.uses(_Stream, "_run", "_llm_order")
     if upstream_is_at_least("1.8.9"):
         patch.require(telemetry.gen_ai, "_llm_request_attributes")
-    patch.uses(_Stream, "_run", "_try_generate", "_try_recovery")
+    patch.uses(_Stream, "_run", "_try_generate", "_try_recovery", "available")
+    patch.uses(_Stream, "_try_generate", "chat")
     patch.wrap(_Stream, "_try_generate", _try_generate)
     patch.replace(_Stream, "_try_recovery", _try_recovery)
-    patch.wrap(_Stream, "_run", partial(run_and_probe, _adapters), bare=True)
+    patch.wrap(_Stream, "_run", _run, bare=True)
     patch.wrap(upstream.FallbackAdapter, "aclose", partial(close_adapter, _adapters))
-    watch_streams(patch, llm.LLMStream, "_llm", (_Stream,), busy_timeouts=limits.BUSY_LLM_TIMEOUTS)
+    follow_streams(patch, llm.LLMStream, "_task")

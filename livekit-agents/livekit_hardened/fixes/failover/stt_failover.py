@@ -6,17 +6,23 @@ Guarantee: see docs/failover.md. Affects: every supported release.
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
-from livekit.agents import stt, utils
+from livekit.agents import metrics, stt, utils
+from livekit.agents.metrics.base import Metadata
 from livekit.agents.stt import fallback_adapter as upstream
 
 from ...call import ownership
-from ...patching import Original, Patch, wrap_subclass
-from ...providers import silence
+from ...patching import Original, Patch, Slot
+from ...providers.attempt import Attempt, follow_errors
 from ...providers.health import Adapters, close_adapter
-from ...providers.silence import Attempt
+from ...providers.race import Race
+from ...providers.silence import watch_recognize
 from . import stt_stream
 
 _Adapter = upstream.FallbackAdapter
@@ -29,21 +35,56 @@ _adapters = Adapters(
 )
 
 
+class _Race(Race[stt.SpeechEvent]):
+    def __init__(
+        self, adapter: _Adapter, audio: utils.AudioBuffer, *, is_probe: bool = False
+    ) -> None:
+        super().__init__(_adapters.health(adapter), adapter._attempt_timeout, is_probe=is_probe)
+        self._audio = audio
+
+    def is_content(self, output: stt.SpeechEvent) -> bool:
+        return any(alternative.text.strip() for alternative in output.alternatives)
+
+    def usage_of(self, loser: Attempt, seconds: float) -> metrics.STTMetrics:
+        return metrics.STTMetrics(
+            label=loser.provider.label,
+            request_id="",
+            timestamp=time.time(),
+            duration=seconds,
+            audio_duration=utils.audio.calculate_audio_duration(self._audio),
+            streamed=False,
+            metadata=Metadata(
+                model_name=loser.provider.model, model_provider=loser.provider.provider
+            ),
+        )
+
+
+# On the calling task, since this kind of request has no object of its own.
+_race = Slot[_Race]("race")
+
+
 async def _try_recognize(
     original: Original,
     self: _Adapter,
     *args: Any,
     stt: stt.STT[Any],
+    buffer: utils.AudioBuffer,
     recovering: bool = False,
     **request: Any,
 ) -> Any:
-    health = _adapters.health(self)
-    with (
-        health.evidence(stt, probe=recovering) as served,
-        Attempt(self._attempt_timeout, health.chores, recovering).opening(),
-    ):
-        event = await original(self, *args, stt=stt, recovering=recovering, **request)
-    served()
+    recognize = partial(original, self, *args, buffer=buffer, recovering=recovering, **request)
+
+    async def ask(provider: Any) -> AsyncGenerator[Any, None]:
+        yield await recognize(stt=provider)
+
+    if recovering:
+        events = _Race(self, buffer, is_probe=True).probe(stt, ask)
+    elif race := _race.get(asyncio.current_task()):
+        events = race.turn(stt, ask)
+    else:
+        return await recognize(stt=stt)
+    async with contextlib.aclosing(events):
+        [event] = [event async for event in events]
     return event
 
 
@@ -55,37 +96,27 @@ def _try_recovery(self: _Adapter, *, stt: stt.STT[Any], **request: Any) -> None:
 async def _recognize_and_probe(
     original: Original, self: _Adapter, buffer: utils.AudioBuffer, **request: Any
 ) -> Any:
-    event = await original(self, buffer, **request)
-    for provider in _adapters.health(self).behind_first_available():
+    race = _race.set(task := asyncio.current_task(), _Race(self, buffer))
+    try:
+        race.begin()
+        event = await original(self, buffer, **request)
+    finally:
+        _race.clear(task)
+        await race.aclose()
+    for provider in race.health.behind_first_available():
         self._try_recovery(stt=provider, buffer=buffer, **request)
     return event
-
-
-def _watch_provider(self: stt.STT[Any], *_: Any, **__: Any) -> None:
-    if silence.current.get() and not isinstance(self, (stt.StreamAdapter, _Adapter)):
-        wrap_subclass(type(self), "_recognize_impl", _watched_recognize)
-
-
-def _watched_recognize(original: Original, self: stt.STT[Any], *args: Any, **kwargs: Any) -> Any:
-    if (attempt := silence.current.get()) is None:
-        return original(self, *args, **kwargs)
-
-    async def request() -> Any:
-        silence.current.set(None)
-        return await original(self, *args, **kwargs)
-
-    # Its own count: under a stream adapter, the stream's events say nothing of this request.
-    return Attempt(attempt.timeout, attempt.chores, attempt.probe).watch(request(), self.label)
 
 
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     _adapters.require(patch, "recovering_recognize_task", "recovering_stream_task")
     stt_stream.plan(patch, _adapters)
-    patch.uses(_Adapter, "_recognize_impl", "_try_recognize", "_try_recovery")
+    patch.uses(_Adapter, "_recognize_impl", "_try_recognize", "_try_recovery", "available")
+    patch.require(_Adapter, "_attempt_timeout")
     patch.wrap(_Adapter, "_try_recognize", _try_recognize)
     patch.replace(_Adapter, "_try_recovery", _try_recovery)
     patch.wrap(_Adapter, "_recognize_impl", _recognize_and_probe)
     patch.wrap(_Adapter, "aclose", partial(close_adapter, _adapters))
-    patch.uses(stt.STT, "recognize", "_recognize_impl")
-    patch.before(stt.STT, "recognize", _watch_provider)
+    follow_errors(patch, stt.STT)
+    watch_recognize(patch)
