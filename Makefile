@@ -12,12 +12,14 @@ UV := .tools/bin/uv
 FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
 PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|sentry-sdk|uvloop)==',cat) constraints.txt
+# 1.8.9 is the latest release that the official plugins are published for.
+PLUGINS := UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia,elevenlabs
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
-.PHONY: test-seams changes lint types bench env lock
+.PHONY: test-seams changes lint types bench bench-plugins env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -36,11 +38,9 @@ test-worker: env
 confirm-worker: env
 	$(CONFIRM) tests/worker $(ARGS)
 
-# The official plugins and a stdio MCP server, against stand-in providers on loopback. 1.8.9 is the
-# latest release that the plugins are published for.
+# The official plugins and a stdio MCP server, against stand-in providers on loopback.
 test-plugins:
-	$(MAKE) --no-print-directory test UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia \
-		ARGS="tests/plugins $(ARGS)"
+	$(MAKE) --no-print-directory test $(PLUGINS) ARGS="tests/plugins $(ARGS)"
 
 # Many small edits to a copy of upstream, each of which must be harmless or noticed.
 test-seams: env
@@ -68,6 +68,11 @@ types: env
 
 bench: env
 	@$(BIN)/python benchmarks/run.py $(ARGS)
+	@$(if $(ARGS),,$(MAKE) --no-print-directory bench-plugins)
+
+# The groups that need the official plugins, or those in ARGS.
+bench-plugins:
+	@$(MAKE) --no-print-directory bench $(PLUGINS) ARGS="$(or $(ARGS),plugins)"
 
 env: $(VENV)/.ready
 

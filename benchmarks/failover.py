@@ -1,14 +1,12 @@
-"""Healthy requests through the adapters, and the silence that a caller hears when one fails."""
+"""The cost of healthy requests through the adapters."""
 
 import asyncio
-import contextlib
 import gc
-import math
 import statistics
 import time
 
 from livekit import rtc
-from livekit.agents import APIConnectionError, llm, stt, tts
+from livekit.agents import llm, stt, tts
 from livekit.plugins.faults import LLM, STT, TTS, Faults, run, speech
 
 from sessions import REPLY
@@ -63,28 +61,4 @@ def healthy(kind):
         return statistics.median(waits), (time.process_time() - cpu) / REQUESTS
 
     gc.freeze()
-    return run(main())
-
-
-def dead_air(kind, fault):
-    """Virtual seconds until the first output, at default settings. Infinite if it is lost."""
-
-    async def main():
-        faults = Faults()
-        point = f"primary.{ {'tts': 'stream', 'stt': 'connect', 'llm': 'request'}[kind] }"
-        if fault == "silent":
-            faults.go_silent(point)
-        else:
-            faults.fail(point, APIConnectionError())
-            faults.delay("primary.close", 3 * (fault == "slow_close"))
-        stream = request(kind, adapter_for(kind, faults))
-        seconds = math.inf
-        with contextlib.suppress(asyncio.TimeoutError, StopAsyncIteration):
-            await asyncio.wait_for(anext(stream), 600)
-            seconds = asyncio.get_running_loop().time()
-        faults.recover()
-        await stream.aclose()
-        await asyncio.sleep(60)  # for the probes
-        return seconds
-
     return run(main())

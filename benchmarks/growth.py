@@ -1,10 +1,14 @@
 """Whether tasks, listeners or our own objects pile up."""
 
 import asyncio
+import functools
 import gc
+import itertools
 
+from livekit.agents import llm, tts
 from livekit.plugins.faults import LLM, STT, TTS, VAD, Faults, run
 
+from livekit_hardened import set_hedge_delay
 from sessions import one_turn, started, stuck
 
 WARM_UP = 10
@@ -45,10 +49,10 @@ def many_sessions(times=3000):
     return run(grown(providers.values(), call, times), timeout=1e6)
 
 
-def many_turns(times=3000):
+def many_turns(times=3000, providers_for=shared, behind_adapters=()):
     async def main():
         faults = Faults()
-        providers = shared(faults)
+        providers = providers_for(faults)
         async with await started(faults, **providers) as session:
 
             async def turn():
@@ -56,9 +60,33 @@ def many_turns(times=3000):
                 context = session.current_agent.chat_ctx.copy().truncate(max_items=10)
                 await session.current_agent.update_chat_ctx(context)
 
-            return await grown([session, *providers.values()], turn, times)
+            emitters = [session, *providers.values(), *behind_adapters]
+            return await grown(emitters, turn, times)
 
     return run(main(), timeout=1e6)
+
+
+def raced_turns(times=3000):
+    """Every turn is raced twice. The primaries lose two in three, so they are never marked down."""
+    visits, racers = [], []
+
+    def racing(faults):
+        adapters = {}
+        for kind, module, provider, point in (
+            ("llm", llm, LLM, "request"),
+            ("tts", tts, TTS, "stream"),
+        ):
+            racers.extend(pair := [provider(faults, name=f"{kind}{n}") for n in (1, 2)])
+            set_hedge_delay(adapters.setdefault(kind, module.FallbackAdapter(pair)), 0.2)
+            waits = map(asyncio.sleep, itertools.cycle([9, 9, 0.4]))
+            faults.call(f"{kind}1.{point}", waits.__next__)
+            faults.delay(f"{kind}2.{point}", 0.5)
+            visits.append(functools.partial(faults.visits, f"{kind}2.{point}"))
+        return shared(faults) | adapters
+
+    growth = many_turns(times, racing, racers)
+    assert [count() for count in visits] == [WARM_UP + times] * 2
+    return growth
 
 
 def forced_closes(times=300):

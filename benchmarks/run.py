@@ -1,10 +1,12 @@
 """Measures the cost of the fixes beside stock, as ratios in one run. Exits 1 on a missed target.
 
-Usage: run.py [GROUP ...], where a group is one of the names in GROUPS.
+Usage: run.py [GROUP ...], where a group is one of the names in GROUPS or PLUGIN_GROUPS.
+`plugins` stands for all of the latter, which need the environment of `make bench-plugins`.
 """
 
 import contextlib
 import json
+import math
 import os
 import platform
 import statistics
@@ -32,10 +34,13 @@ def row(name, figures, value=None, limit=None, unit="x"):
 def workers(module):
     """A stock and a fixed process that stay up, so that their samples can alternate."""
 
+    settings = {"PYTHONHASHSEED": "0", "PYTHONPATH": str(HERE.parent / "tests")}
+    settings |= {"LIVEKIT_HARDENED_HEDGE_DELAY": "", "no_proxy": "127.0.0.1"}
+
     def start(disable):
         return subprocess.Popen(
             [sys.executable, HERE / "worker.py", module],
-            env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable, "PYTHONHASHSEED": "0"},
+            env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable, **settings},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -48,6 +53,13 @@ def workers(module):
 def ask(worker, measure):
     print(measure, file=worker.stdin, flush=True)
     return json.loads(worker.stdout.readline())
+
+
+def ask_both(pair, measure):
+    """At the same time, for a measure that mostly waits."""
+    for worker in pair:
+        print(measure, file=worker.stdin, flush=True)
+    return [json.loads(worker.stdout.readline()) for worker in pair]
 
 
 def sample(pair, measure, rounds):
@@ -138,10 +150,29 @@ def failover():
             )
             stock, ours = typical([(stock[1], ours[1]) for stock, ours in samples])
             row(f"{kind} adapter, CPU", in_ms(stock, ours), ours / stock, 1.1)
-        for kind in ("tts", "stt", "llm"):
-            for fault in ("error", "slow_close", "silent"):
-                stock, ours = (ask(worker, f"dead_air {kind} {fault}") for worker in pair)
-                row(f"{kind} dead air, {fault}", f"stock {stock:.2f} s, fixed {ours:.2f} s")
+
+
+def dead_air():
+    def show(seconds):
+        return "never" if seconds == math.inf else f"{seconds:.2f} s"
+
+    with workers("dead_air") as pair:
+        for plugin, fault, limit, hedged_limit in [
+            ("openai_chat", "silent", 5.2, 1.2),
+            ("openai_responses", "silent", 5.2, 1.2),
+            ("cartesia", "silent", 10.2, 1.2),
+            ("elevenlabs", "silent", 10.2, 1.2),
+            ("cartesia", "500", None, 0.2),
+            ("elevenlabs", "500", None, 0.2),
+        ]:
+            measure = f"extra_silence {plugin} {fault}"
+            stock, ours = ask_both(pair, measure)
+            figures = f"stock {show(stock)}, fixed {show(ours)}"
+            row(f"{plugin}, {fault}", figures, ours, limit or round(stock + 0.2, 2), " s")
+            row("  with a hedge delay of 1 s", "", ask(pair[1], f"{measure} 1"), hedged_limit, " s")
+        for plugins in ("openai_chat cartesia", "openai_responses elevenlabs"):
+            asked = ask(pair[1], f"requests_to_backups {plugins}")
+            row(f"healthy {plugins}", "requests to backups, delay of 1 s", asked, 0, "")
 
 
 def growth():
@@ -149,6 +180,7 @@ def growth():
         for name, measure in [
             ("3,000 sessions", "many_sessions"),
             ("3,000 turns", "many_turns"),
+            ("3,000 raced turns", "raced_turns"),
             ("300 forced closes", "forced_closes"),
         ]:
             grown = ask(ours, measure)
@@ -159,14 +191,17 @@ def growth():
 GROUPS = {
     group.__name__: group for group in (emit, start_up, importing, sessions, failover, growth)
 }
+PLUGIN_GROUPS = {group.__name__: group for group in (dead_air,)}
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(GROUPS):
-        sys.exit(f"unknown group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
+    known = GROUPS | PLUGIN_GROUPS
+    names = [n for a in sys.argv[1:] or GROUPS for n in (PLUGIN_GROUPS if a == "plugins" else [a])]
+    if unknown := set(names) - set(known):
+        sys.exit(f"unknown group {', '.join(unknown)}; choose from {', '.join(known)}")
     print(
         f"livekit-agents {version('livekit-agents')}, Python {platform.python_version()}, "
         f"{platform.machine()}, {os.cpu_count()} cores"
     )
-    for name in sys.argv[1:] or GROUPS:
-        GROUPS[name]()
+    for name in names:
+        known[name]()
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

@@ -1,8 +1,9 @@
-"""Stand-ins for the three providers, on loopback. Each signs its work, to show who served."""
+"""Stand-ins for the providers, on loopback. Each signs its work, to show who served."""
 
 import asyncio
 import base64
 import json
+import math
 import re
 from array import array
 from collections import Counter
@@ -12,6 +13,8 @@ from aiohttp import WSMsgType, web
 LEVELS = {"primary": 1000, "backup": 2000}
 SAMPLE_RATE = 24000
 SENTENCE_SECONDS = 0.3
+SMALL_TALK = "is open from nine to five on weekdays. On Saturdays it closes at two. Anything else?"
+WORD_SECONDS = 0.03
 
 
 class Server:
@@ -25,6 +28,8 @@ class Server:
     def __init__(self, name):
         self.name, self.fault, self.hits = name, None, Counter()
         self.requests = 0
+        self.asked = 0  # for an answer or for speech; one WebSocket may carry many
+        self.thinking_seconds = 0.0
         self.streams = []  # the transports of requests and WebSockets that are under way
 
     async def start(self):
@@ -119,6 +124,10 @@ class Deepgram(WebSocketServer):
         }
 
 
+def sentence_of(name):
+    return (array("h", [LEVELS[name]]) * round(SAMPLE_RATE * SENTENCE_SECONDS)).tobytes()
+
+
 class Cartesia(WebSocketServer):
     """Speaks each sentence as a constant level. Faults: `silent`, `drop` and `stall`."""
 
@@ -128,6 +137,7 @@ class Cartesia(WebSocketServer):
         async for message in socket:
             packet = message.json()
             context = {"context_id": packet["context_id"]}
+            self.asked += bool(packet["transcript"].strip())
             if self.strikes("silent"):
                 continue
             if self.strikes("500"):  # on a socket that was open before the outage
@@ -141,13 +151,43 @@ class Cartesia(WebSocketServer):
                     await socket.send_json(context | {"type": "done", "done": True})
 
     def _sentence(self):
-        samples = array("h", [LEVELS[self.name]]) * round(SAMPLE_RATE * SENTENCE_SECONDS)
-        return base64.b64encode(samples.tobytes()).decode()
+        return base64.b64encode(sentence_of(self.name)).decode()
+
+
+class ElevenLabs(WebSocketServer):
+    """Speaks as `Cartesia` does, over a WebSocket or plain HTTP. Faults: `silent` and `drop`."""
+
+    path = "/text-to-speech/{voice}/{kind}"
+
+    async def serve(self, request):
+        if request.match_info["kind"] != "stream":
+            return await super().serve(request)
+        self.asked += 1
+        await asyncio.sleep(math.inf if self.strikes("silent") else self.thinking_seconds)
+        return web.Response(body=sentence_of(self.name), content_type="audio/pcm")
+
+    async def converse(self, request, socket):
+        async for message in socket:
+            packet = message.json()
+            context, speaks = {"contextId": packet["context_id"]}, packet.get("text", "").strip()
+            self.asked += bool(speaks)
+            if self.strikes("silent"):
+                continue
+            if self.strikes("500"):  # on a socket that was open before the outage
+                await socket.send_json(context | {"error": "out of order"})
+            elif speaks:
+                audio = base64.b64encode(sentence_of(self.name)).decode()
+                await socket.send_json(context | {"audio": audio})
+            elif packet.get("close_context"):
+                if self.strikes("drop"):
+                    await drop(request)
+                await socket.send_json(context | {"isFinal": True})
 
 
 class OpenAI(Server):
     """Calls the tool that the caller's first word names, and then reads out its result.
 
+    Given no tools, it makes small talk.
     Faults: `silent`, `only_keepalives`, `drop_in_tool_call` and `drop_in_text`.
     """
 
@@ -155,7 +195,9 @@ class OpenAI(Server):
     argument_seconds = 0.0
 
     async def serve(self, request):
-        last = (await request.json())["messages"][-1]
+        body = await request.json()
+        last = body["messages"][-1]
+        self.asked += 1
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         if self.strikes("silent"):
@@ -170,7 +212,11 @@ class OpenAI(Server):
             chunk = {"id": f"{self.name}-{self.requests}", "choices": [choice]}
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
-        if last["role"] == "tool":
+        await asyncio.sleep(self.thinking_seconds)
+        if not body.get("tools"):
+            async for word in small_talk(self.name):
+                await send({"content": word})
+        elif last["role"] == "tool":
             await self._read_out(request, send, last["content"])
         else:
             await self._call_tool(request, send, re.match(r"\w+", last["content"])[0])
@@ -195,6 +241,67 @@ class OpenAI(Server):
         if self.strikes("drop_in_text"):
             await drop(request)
         await send({"content": f"{amount_in(result)}."}, "stop")
+
+
+class Responses(WebSocketServer):
+    """Answers as `OpenAI` does, in the Responses API, over a WebSocket or plain HTTP.
+
+    Faults: `silent`.
+    """
+
+    path = "/v1/responses"
+
+    async def serve(self, request):
+        if request.method == "GET":
+            return await super().serve(request)
+        body = await request.json()
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        async for event in self._events(body):
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        if self.fault == "silent":
+            await asyncio.Future()
+        return response
+
+    async def converse(self, request, socket):
+        async for message in socket:
+            async for event in self._events(message.json()):
+                await socket.send_json(event)
+
+    async def _events(self, body):
+        def event(kind, **fields):
+            places = {"sequence_number": 0, "output_index": 0, "content_index": 0}
+            return {"type": f"response.{kind}", **places, **fields}
+
+        def text(words):
+            return event("output_text.delta", delta=words, item_id=name, logprobs=[])
+
+        self.asked += 1
+        name, last = f"{self.name}-{self.asked}", body["input"][-1]
+        response = {"id": name, "object": "response", "created_at": 0, "model": body["model"]}
+        response |= {"output": [], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        yield event("created", response=response)
+        if self.strikes("silent"):
+            return
+        if self.strikes("500"):  # on a socket that was open before the outage
+            yield {"type": "error", "error": {"message": "out of order", "code": "500"}}
+            return
+        await asyncio.sleep(self.thinking_seconds)
+        if not body["tools"]:
+            async for word in small_talk(self.name):
+                yield text(word)
+        elif last.get("type") == "function_call_output":
+            yield text(f"The {self.name} says {amount_in(last['output'])}.")
+        else:
+            call = {"type": "function_call", "call_id": name, "arguments": "{}"}
+            yield event("output_item.done", item=call | {"name": body["tools"][0]["name"]})
+        yield event("completed", response=response)
+
+
+async def small_talk(name):
+    for word in f"The {name} {SMALL_TALK}".split():
+        yield f"{word} "
+        await asyncio.sleep(WORD_SECONDS)
 
 
 def amount_in(tool_result):

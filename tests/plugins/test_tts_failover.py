@@ -45,6 +45,7 @@ async def test_a_silent_server_is_replaced(tmp_path, fault):
         assert call.tts.changes == ["primary down"]
 
 
+@pytest.mark.regression
 async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
     async with Call(tmp_path) as call:
         call.tts.primary.fault = "drop"
@@ -52,6 +53,7 @@ async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
         voices = await call.ask()
         await struck(call.tts.primary)
         assert list(voices) == ["primary"]
+        assert [event.error.recoverable for event in call.errors] == [False]
         assert await call.ask() == BACKUP
         await call.hang_up()
         assert call.transcript() == exchange() * 2

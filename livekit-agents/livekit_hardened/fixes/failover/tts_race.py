@@ -11,6 +11,7 @@ from typing import Any
 from livekit.agents import metrics, tts
 from livekit.agents.metrics.base import Metadata
 from livekit.agents.tts import fallback_adapter as upstream
+from livekit.agents.tts.stream_adapter import StreamAdapterWrapper
 from livekit.agents.utils import aio
 
 from ...patching import Patch
@@ -77,6 +78,12 @@ def _usage(loser: Attempt, seconds: float, text: str, *, streamed: bool) -> metr
     )
 
 
+def _has_sent_text(stream: tts.SynthesizeStream) -> bool:
+    if isinstance(stream, StreamAdapterWrapper) and not upstream_is_at_least("1.6.5"):
+        return bool(stream._pushed_text)  # it does not say, but sends each sentence at once
+    return bool(stream._started_time)
+
+
 class ChunkedRace(_Race):
     def __init__(
         self, stream: upstream.FallbackChunkedStream, health: Health, *, is_probe: bool
@@ -135,13 +142,13 @@ class StreamedRace(_Race):
             return Debt.LIKELY
         # One that has read the text and sent none of it is collecting more. One that has not read
         # it is still connecting.
-        if stream._started_time or not stream._input_ch.empty() or attempt.errored:
+        if _has_sent_text(stream) or not stream._input_ch.empty() or attempt.errored:
             return Debt.LIKELY if _WHOLE_SENTENCE.search(stream._pushed_text) else Debt.NONE
         return Debt.NONE
 
     def usage_of(self, loser: Attempt, seconds: float) -> metrics.TTSMetrics | None:
         stream: tts.SynthesizeStream | None = loser.stream
-        if stream is None or not stream._started_time:  # it had sent no text
+        if stream is None or not _has_sent_text(stream):
             return None
         return _usage(loser, seconds, stream._pushed_text, streamed=True)
 
