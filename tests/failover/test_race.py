@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import sys
 
 import pytest
 from livekit.agents import Agent, APIConnectionError, APIError, function_tool, llm, stt, tts
@@ -10,6 +11,8 @@ from livekit.plugins import faults as fakes
 
 from failover.rigs import REQUESTS, Rig
 from livekit_hardened import close_report, set_hedge_delay
+from livekit_hardened.providers.attempt import Attempt
+from livekit_hardened.providers.health import Witness
 from support import before, ends_within, events, now, other_tasks, our_logs, python, settle
 
 regression = pytest.mark.regression
@@ -224,7 +227,7 @@ async def test_a_winner_is_used_even_if_another_request_has_marked_it_down(fault
     first = asyncio.create_task(seconds_to_answer(rig))
     await settle(0.1)
     assert await rig.request()
-    assert (await first, rig.changes[0]) == (3, ("backup", False))
+    assert (await first, rig.changes[:1]) == (3, [("backup", False)])
 
 
 async def test_a_provider_that_is_listed_twice_is_asked_twice(faults):
@@ -379,6 +382,36 @@ async def test_random_races_with_interruptions_leave_nothing(faults, rig, seed, 
         states = [available for label, available in rig.changes if label == name]
         assert states == [n % 2 == 1 for n in range(len(states))]
     assert (other_tasks(), our_logs(caplog, 30)) == (set(), [])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="added in Python 3.12")
+@regression
+async def test_the_race_is_the_same_with_eager_tasks(faults):
+    rig = Rig(faults, "stt", "recognize")  # upstream's streams cannot start eagerly
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    set_hedge_delay(rig.adapter, 1)
+    assert await seconds_to_answer(rig) == 0
+    faults.hang(rig.primary, times=1)
+    assert await seconds_to_answer(rig) == 1
+    faults.fail(rig.primary, times=1)
+    assert await seconds_to_answer(rig) == 0
+    await settle()
+    assert rig.changes == [DOWN, UP]
+
+
+@pytest.mark.own_bug
+@pytest.mark.parametrize(
+    ("owner", "name", "seconds"),
+    [(Attempt, "observe", 3), (Witness, "won", 1), (Attempt, "count_usage", 1)],
+)
+async def test_a_bug_of_ours_costs_no_answer(
+    faults, rig, monkeypatch, caplog, owner, name, seconds
+):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    set_hedge_delay(rig.adapter, 1)
+    faults.delay(rig.primary, 3)
+    assert await seconds_to_answer(rig) == seconds
+    assert "internal error in livekit-agents-hardened" in caplog.text
 
 
 # The setting

@@ -52,7 +52,7 @@ async def test_the_takes_of_a_retried_request_can_be_told_apart(faults, sample_r
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("channels", [1, pytest.param(2, marks=regression)])
+@pytest.mark.parametrize("channels", [1, pytest.param(2, marks=regression(until="1.9.0"))])
 async def test_resampling_keeps_the_channels_and_the_length(faults, path, channels):
     provider = TTS(faults, sample_rate=16000, num_channels=channels)
     audio = await ends_within(

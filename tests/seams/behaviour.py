@@ -10,7 +10,7 @@ from livekit.agents.observability import Tagger
 from livekit.plugins import faults as fakes
 
 from failover.rigs import Rig
-from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from livekit_hardened import TeardownBudget, close_report, set_hedge_delay, set_teardown_budget
 from support import events, now, other_tasks, reached, settle
 from teardown.sites import CustomNodes, Phone, calls
 
@@ -50,6 +50,12 @@ async def requests(kind, *paths):
         faults.go_silent(rig.primary, times=1)
         results.append((await asyncio.wait_for(rig.request(), 100), round(now())))
         await settle()
+        set_hedge_delay(rig.adapter, 1)
+        usage = events(rig.adapter, "metrics_collected")
+        faults.go_silent(rig.primary, times=1)
+        results.append((await asyncio.wait_for(rig.request(), 100), round(now())))
+        await settle()
+        results.append(sorted(metrics.label for metrics in usage))
         await rig.adapter.aclose()
         results.append((rig.changes, faults.still_open))
     return results

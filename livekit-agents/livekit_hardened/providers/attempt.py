@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from .race import Race
 
 
+def has_come(moment: float, now: float) -> bool:
+    return moment <= now + 1e-6  # a timer may fire a rounding error early
+
+
 class Debt(enum.IntEnum):
     """Whether a provider should be giving output now."""
 
@@ -66,7 +70,11 @@ class Attempt:
         """It has reported an error, though it may be retrying."""
         self.closing = False
         self.stalled = False
-        self.began = self.expected_since = self.owed_since = now
+        self.began = now
+        self.expected_since = now
+        """Since when its debt has been at least likely, with no output."""
+        self.owed_since = now
+        """The same, for a certain debt."""
         self._active_at, self._looked_at = -math.inf, now
         self._asked = False
         self._waits: set[object] | None = None
@@ -85,7 +93,7 @@ class Attempt:
         self.expected_since = self.owed_since = self._looked_at = now
         self._waits = None
 
-    def observe(self, now: float, blocked: float, debt: Debt, timeout: float) -> None:
+    def observe(self, now: float, blocked: float, debt: Debt) -> None:
         """`blocked` is how long the event loop has just been held up."""
         if debt is Debt.NONE:
             self.note_output(now)
@@ -93,12 +101,34 @@ class Attempt:
         self.expected_since = min(now, self.expected_since + blocked)
         self.owed_since = min(now, self.owed_since + blocked) if debt is Debt.CERTAIN else now
         self._active_at = min(now, self._active_at + blocked)
-        if now - self._looked_at >= timeout / limits.LOOKS_PER_TIMEOUT - 1e-6:
+        if has_come(self._looked_at + self.race.timeout / limits.LOOKS_PER_TIMEOUT, now):
             self.look_for_activity(now)
 
-    def idle_since(self) -> float:
-        """Since when it has neither given output nor been seen to receive anything."""
-        return max(self.expected_since, self._active_at)
+    def overdue_at(self, hedge_delay: float | None) -> float:
+        """When the next provider should be asked too."""
+        if hedge_delay is not None:
+            return -math.inf if self.errored else self.expected_since + hedge_delay
+        if self.errored:  # its retries are no sign of an answer
+            return self.expected_since + self.race.timeout
+        return self.silent_at()
+
+    def silent_at(self) -> float:
+        """When it will have been silent for its whole timeout."""
+        return self._timeout_at(self.expected_since, limits.RECEIVING_TIMEOUTS)
+
+    def stalled_at(self) -> float:
+        return self._timeout_at(self.owed_since, limits.LAST_TIMEOUT)
+
+    def hopeless_at(self) -> float:
+        """When it fails, if it has given no content. A probe does so sooner: nobody needs it."""
+        if self.race.is_probe:
+            return self._timeout_at(self.owed_since, limits.RECEIVING_TIMEOUTS)
+        return self.owed_since + limits.LAST_TIMEOUT * self.race.timeout
+
+    def _timeout_at(self, since: float, most_timeouts: int) -> float:
+        """The timeout starts again whenever it is seen to receive, up to a limit."""
+        timeout = self.race.timeout
+        return min(max(since, self._active_at) + timeout, since + most_timeouts * timeout)
 
     def look_for_activity(self, now: float) -> None:
         """A plugin that is receiving wakes up, so one of its tasks waits for something new.
@@ -146,7 +176,7 @@ def _current() -> Attempt | None:
 def _note_error(*_: object, **__: object) -> None:
     if attempt := _current():
         attempt.errored = True
-        attempt.race.check_soon()
+        attempt.race.ticker.hurry()
 
 
 def follow_errors(patch: Patch, base: type) -> None:

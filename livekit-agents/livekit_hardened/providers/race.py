@@ -20,10 +20,11 @@ from ..call.tasks import Role, note_cancelled
 from ..patching import log_own_error
 from ..settings import logger
 from . import limits
-from .attempt import Attempt, Debt
+from .attempt import Attempt, Debt, has_come
 from .chores import spawn
 from .health import Health
 from .hedging import hedge_delay
+from .ticker import Ticker
 
 _T = TypeVar("_T")
 
@@ -47,7 +48,7 @@ class Race(Generic[_T]):
         self.attempts: list[Attempt] = []
         self.cut_short_by: Exception | None = None
         """The error of a winner that failed, unless another has taken over since."""
-        self._timeout = timeout if timeout and timeout > 0 else math.inf
+        self.timeout = timeout if timeout and timeout > 0 else math.inf
         self._delay = None if is_probe else hedge_delay(health.adapter)
         self._loop = asyncio.get_running_loop()
         self._order: Sequence[Any] = ()
@@ -61,8 +62,7 @@ class Race(Generic[_T]):
         self._ask: Ask[_T]
         self._woken: asyncio.Future[None] | None = None
         self._reader: asyncio.Task[Any] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._due, self._was_late = 0.0, False
+        self.ticker, self._was_late = Ticker(), False
 
     def is_content(self, output: _T) -> bool:
         raise NotImplementedError
@@ -109,7 +109,7 @@ class Race(Generic[_T]):
                         self.note_output(output, now)
                         yield output
                 except _Stalled:
-                    raise self._silence(winner) from None
+                    raise self._report_silence(winner) from None
             if winner.held:
                 winner.witness.served()
         except Exception as error:
@@ -123,7 +123,7 @@ class Race(Generic[_T]):
         finally:
             if winner is not None:
                 self._reader = None
-                self._stop_checking()
+                self.ticker.stop()
 
     async def probe(self, provider: Any, ask: Ask[_T]) -> AsyncGenerator[_T, None]:
         """A race of one, which ends sooner and marks nobody down."""
@@ -137,7 +137,7 @@ class Race(Generic[_T]):
 
     async def aclose(self) -> None:
         """End every attempt. The request may have been interrupted at any point."""
-        self._stop_checking()
+        self.ticker.stop()
         unwinding = [attempt.task for attempt in self._running]
         for attempt in list(self._running):
             self._cancel(attempt)
@@ -170,8 +170,7 @@ class Race(Generic[_T]):
                 self._start(place)
             elif not self._running:
                 return
-            if self._timer is None:
-                self._check_in(min(limits.TEXT_CHECK, self._timeout))
+            self.ticker.start(self._check, min(limits.TEXT_CHECK, self.timeout))
             await self._woken
 
     def _next_place(self) -> int | None:
@@ -236,7 +235,7 @@ class Race(Generic[_T]):
         if empty and not any(self._is_ahead(other, empty) for other in self._running):
             self._win(empty)
         elif self._running:
-            self.check_soon()
+            self.ticker.hurry()
         else:
             self._wake()
 
@@ -256,7 +255,7 @@ class Race(Generic[_T]):
             if len(self.attempts) > 1:
                 self.note_winner(winner)
             for loser in losers:
-                if loser.errored or self._silent_at(loser) <= now - self._blocked(now) + 1e-6:
+                if loser.errored or has_come(loser.silent_at(), now - self.ticker.blocked()):
                     loser.witness.failed(for_certain=False)
                 elif self._is_ahead(loser, winner):  # one that started later had no fair chance
                     loser.witness.lost()
@@ -280,32 +279,20 @@ class Race(Generic[_T]):
         attempt.task.cancel()
         self.health.chores.finish_in_background(attempt.task, attempt.name)
         if len(self.attempts) > 1:
-            attempt.count_usage(self.usage_of)
+            try:
+                attempt.count_usage(self.usage_of)
+            except Exception:
+                log_own_error("counting a cancelled request")
 
     # Keeping time
 
-    def check_soon(self) -> None:
-        if self._timer is not None and self._loop.time() < self._due:
-            self._check_in(0)
-
-    def _check_in(self, seconds: float) -> None:
-        self._stop_checking()
-        self._due = self._loop.time() + seconds
-        self._timer = self._loop.call_at(self._due, self._check)
-
-    def _stop_checking(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
     def _check(self) -> None:
         try:
-            now = self._loop.time()
-            late = self._blocked(now)
-            self._was_late = bool(late) and not self._was_late
-            pause = min(limits.SILENCE_CHECK, self._timeout / 10)
+            now, blocked = self._loop.time(), self.ticker.blocked()
+            self._was_late = bool(blocked) and not self._was_late
+            pause = min(limits.SILENCE_CHECK, self.timeout / 10)
             for attempt in [self._winner] if self._winner else self._running:
-                attempt.observe(now, late, debt := self.debt(attempt), self._timeout)
+                attempt.observe(now, blocked, debt := self.debt(attempt))
                 if debt is Debt.NONE and self._winner is None:
                     pause = min(pause, limits.TEXT_CHECK)
             if self._was_late:  # what arrived while the loop was blocked has not been read yet
@@ -314,67 +301,46 @@ class Race(Generic[_T]):
                 next_at = self._end_stall(self._winner, now)
             else:
                 next_at = min(self._give_up(now), self._hedge(now))
-            self._check_in(min(pause, max(next_at - now, 0.001)))
+            self.ticker.again(min(pause, max(next_at - now, 0.001)))
         except Exception:
-            self._timer = None
+            self.ticker.stop()
             log_own_error("timing a request")
 
-    def _blocked(self, now: float) -> float:
-        """How long the event loop has been held up since the last check."""
-        return now - self._due if self._timer and now - self._due > limits.LATE_CHECK else 0.0
+    # Each of the next three returns when it has something more to do.
 
     def _hedge(self, now: float) -> float:
-        """Ask the next provider if all those running are overdue. Returns when to look again."""
-        due = max(map(self._overdue_at, self._running), default=math.inf)
-        if now + 1e-6 < due:
+        """Ask the next provider if all those running are overdue."""
+        due = max((attempt.overdue_at(self._delay) for attempt in self._running), default=math.inf)
+        if not has_come(due, now):
             return due
         if self._next_place() is not None:
             self._wake()
         return math.inf
 
-    def _overdue_at(self, attempt: Attempt) -> float:
-        if self._delay is not None:
-            return -math.inf if attempt.errored else attempt.expected_since + self._delay
-        if attempt.errored:  # its retries are no sign of an answer
-            return attempt.expected_since + self._timeout
-        return self._silent_at(attempt)
-
-    def _silent_at(self, attempt: Attempt) -> float:
-        longest = attempt.expected_since + limits.RECEIVING_TIMEOUTS * self._timeout
-        return min(attempt.idle_since() + self._timeout, longest)
-
     def _give_up(self, now: float) -> float:
-        def ends(attempt: Attempt) -> float:
-            if self.is_probe:
-                return self._stalled_at(attempt, limits.RECEIVING_TIMEOUTS)
-            return attempt.owed_since + limits.LAST_TIMEOUT * self._timeout
-
-        if now + 1e-6 < (due := min(map(ends, self._running), default=math.inf)):
+        """When one has had all its time, so have those that are silent behind it."""
+        due = min((attempt.hopeless_at() for attempt in self._running), default=math.inf)
+        if not has_come(due, now):
             return due
         for attempt in list(self._running):
-            if now + 1e-6 >= min(ends(attempt), self._stalled_at(attempt, limits.LAST_TIMEOUT)):
-                self._silence(attempt)
+            if has_come(min(attempt.hopeless_at(), attempt.stalled_at()), now):
+                self._report_silence(attempt)
                 self._cancel(attempt)
                 self._note_failure(attempt, for_certain=False)
         self._move_on()
         return now
 
-    def _stalled_at(self, attempt: Attempt, most_timeouts: int) -> float:
-        idle_since = max(attempt.idle_since(), attempt.owed_since)
-        return min(idle_since + self._timeout, attempt.owed_since + most_timeouts * self._timeout)
-
     def _end_stall(self, winner: Attempt, now: float) -> float:
         if winner.closing or winner.stalled or self._reader is None:
             return math.inf
         # A little late, so that a plugin's own timeout comes first, and with it any retry.
-        if now + 1e-6 >= self._stalled_at(winner, limits.LAST_TIMEOUT) + limits.SILENCE_CHECK:
+        if has_come(winner.stalled_at() + limits.SILENCE_CHECK, now):
             winner.look_for_activity(now)
-        due = self._stalled_at(winner, limits.LAST_TIMEOUT) + limits.SILENCE_CHECK
-        if now + 1e-6 >= due:
+        if has_come(due := winner.stalled_at() + limits.SILENCE_CHECK, now):
             winner.stalled = waits.interrupt(self._reader, _Stalled())
         return due
 
-    def _silence(self, attempt: Attempt) -> APITimeoutError:
+    def _report_silence(self, attempt: Attempt) -> APITimeoutError:
         seconds = self._loop.time() - attempt.owed_since
         message = f"{attempt.provider.label} was silent for {seconds:.3g} s"
         (logger.debug if self.is_probe else logger.warning)("%s", message)
