@@ -8,8 +8,11 @@ from __future__ import annotations
 import asyncio
 import enum
 import math
+import time
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
+
+from livekit.agents.metrics.base import Metadata
 
 from ..aio import waits
 from ..call.tasks import Task
@@ -148,9 +151,16 @@ class Attempt:
             if attempt._waits is not None or attempt is self:
                 attempt._waits, attempt._looked_at = waiting_for, now
 
-    def count_usage(self, usage_of: Callable[[Attempt, float], object | None]) -> None:
+    def count_usage(self, usage_of: Callable[..., object | None]) -> None:
         """It has been cancelled. Upstream reports no usage for most requests that end so."""
-        reported, seconds = False, self.task.get_loop().time() - self.began
+        provider, reported = self.provider, False
+        fields = {
+            "label": provider.label,
+            "request_id": "",
+            "timestamp": time.time(),
+            "duration": self.task.get_loop().time() - self.began,
+            "metadata": Metadata(model_name=provider.model, model_provider=provider.provider),
+        }
 
         def note(*_: object) -> None:
             nonlocal reported
@@ -158,13 +168,13 @@ class Attempt:
 
         def report(_: Task) -> None:
             try:
-                self.provider.off("metrics_collected", note)
-                if self._asked and not reported and (usage := usage_of(self, seconds)):
-                    self.provider.emit("metrics_collected", usage)
+                provider.off("metrics_collected", note)
+                if self._asked and not reported and (usage := usage_of(self, **fields)):
+                    provider.emit("metrics_collected", usage)
             except Exception:
                 log_own_error("counting a cancelled request")
 
-        self.provider.on("metrics_collected", note)
+        provider.on("metrics_collected", note)
         self.task.add_done_callback(report)
 
 

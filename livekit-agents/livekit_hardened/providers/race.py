@@ -67,8 +67,8 @@ class Race(Generic[_T]):
     def is_content(self, output: _T) -> bool:
         raise NotImplementedError
 
-    def usage_of(self, loser: Attempt, seconds: float) -> object | None:
-        """Metrics for a request that was cancelled before it reported any."""
+    def usage_of(self, loser: Attempt, **fields: Any) -> object | None:
+        """Metrics for a request that was cancelled before it reported any, with these fields."""
         raise NotImplementedError
 
     def debt(self, attempt: Attempt) -> Debt:

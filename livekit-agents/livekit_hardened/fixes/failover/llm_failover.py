@@ -6,13 +6,11 @@ Guarantee: see docs/failover.md. Affects: every supported release.
 
 from __future__ import annotations
 
-import time
 from functools import partial
 from typing import Any
 
 from livekit.agents import llm, metrics, telemetry
 from livekit.agents.llm import fallback_adapter as upstream
-from livekit.agents.metrics.base import Metadata
 
 from ...call import ownership
 from ...patching import Original, Patch, Slot
@@ -51,13 +49,9 @@ class _Race(Race[llm.ChatChunk]):
         if upstream_is_at_least("1.6.10"):
             self._adapter._active_instance = winner.provider
 
-    def usage_of(self, loser: Attempt, seconds: float) -> metrics.LLMMetrics:
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.LLMMetrics:
         """Only the provider knows the tokens, and it tells them last."""
         return metrics.LLMMetrics(
-            label=loser.provider.label,
-            request_id="",
-            timestamp=time.time(),
-            duration=seconds,
             ttft=-1.0,
             cancelled=True,
             completion_tokens=0,
@@ -65,9 +59,7 @@ class _Race(Race[llm.ChatChunk]):
             prompt_cached_tokens=0,
             total_tokens=0,
             tokens_per_second=0.0,
-            metadata=Metadata(
-                model_name=loser.provider.model, model_provider=loser.provider.provider
-            ),
+            **fields,
         )
 
 

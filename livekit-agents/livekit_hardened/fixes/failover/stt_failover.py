@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
 from livekit.agents import metrics, stt, utils
-from livekit.agents.metrics.base import Metadata
 from livekit.agents.stt import fallback_adapter as upstream
 
 from ...call import ownership
@@ -45,17 +43,11 @@ class _Race(Race[stt.SpeechEvent]):
     def is_content(self, output: stt.SpeechEvent) -> bool:
         return any(alternative.text.strip() for alternative in output.alternatives)
 
-    def usage_of(self, loser: Attempt, seconds: float) -> metrics.STTMetrics:
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.STTMetrics:
         return metrics.STTMetrics(
-            label=loser.provider.label,
-            request_id="",
-            timestamp=time.time(),
-            duration=seconds,
             audio_duration=utils.audio.calculate_audio_duration(self._audio),
             streamed=False,
-            metadata=Metadata(
-                model_name=loser.provider.model, model_provider=loser.provider.provider
-            ),
+            **fields,
         )
 
 

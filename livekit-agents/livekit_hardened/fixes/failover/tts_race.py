@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from livekit.agents import metrics, tts
-from livekit.agents.metrics.base import Metadata
 from livekit.agents.tts import fallback_adapter as upstream
 from livekit.agents.tts.stream_adapter import StreamAdapterWrapper
 from livekit.agents.utils import aio
@@ -63,18 +61,13 @@ class _Race(Race[tts.SynthesizedAudio]):
         return Debt.NONE if ahead else Debt.CERTAIN
 
 
-def _usage(loser: Attempt, seconds: float, text: str, *, streamed: bool) -> metrics.TTSMetrics:
+def _usage(text: str, **fields: Any) -> metrics.TTSMetrics:
     return metrics.TTSMetrics(
-        label=loser.provider.label,
-        request_id="",
-        timestamp=time.time(),
         ttfb=-1.0,
-        duration=seconds,
         audio_duration=0.0,
         cancelled=True,
         characters_count=len(text),
-        streamed=streamed,
-        metadata=Metadata(model_name=loser.provider.model, model_provider=loser.provider.provider),
+        **fields,
     )
 
 
@@ -91,8 +84,8 @@ class ChunkedRace(_Race):
         super().__init__(health, stream._conn_options.timeout, is_probe=is_probe)
         self._text = stream.input_text
 
-    def usage_of(self, loser: Attempt, seconds: float) -> metrics.TTSMetrics:
-        return _usage(loser, seconds, self._text, streamed=False)
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics:
+        return _usage(self._text, streamed=False, **fields)
 
 
 class StreamedRace(_Race):
@@ -146,11 +139,11 @@ class StreamedRace(_Race):
             return Debt.LIKELY if _WHOLE_SENTENCE.search(stream._pushed_text) else Debt.NONE
         return Debt.NONE
 
-    def usage_of(self, loser: Attempt, seconds: float) -> metrics.TTSMetrics | None:
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics | None:
         stream: tts.SynthesizeStream | None = loser.stream
         if stream is None or not _has_sent_text(stream):
             return None
-        return _usage(loser, seconds, stream._pushed_text, streamed=True)
+        return _usage(stream._pushed_text, streamed=True, **fields)
 
 
 def plan(patch: Patch) -> None:
