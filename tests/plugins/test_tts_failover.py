@@ -66,7 +66,7 @@ async def test_a_failed_socket_that_ignores_the_close_frame_does_not_delay_recov
         primary = call.tts.primary
         await call.start()
         await given(lambda: primary.streams, "the pool connects")
-        primary.ignores_close = True
+        [failed_socket], primary.ignores_close = primary.streams, True
         primary.fault = "500"
         assert await call.ask() == BACKUP
         await given(lambda: primary.hits["ignores_close"], "the failed socket is closed")
@@ -78,3 +78,5 @@ async def test_a_failed_socket_that_ignores_the_close_frame_does_not_delay_recov
         assert await call.ask() == PRIMARY
         await call.hang_up()
         assert call.transcript() == exchange() * 3
+        # Its close is left to run, and ends when aiohttp stops waiting.
+        assert await comes_true(lambda: failed_socket not in primary.streams)
