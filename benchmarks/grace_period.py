@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parent.parent / "tests")
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from worker.cloud import Cloud
 

@@ -45,6 +45,7 @@ async def test_a_silent_server_is_replaced(tmp_path, fault):
         assert call.tts.changes == ["primary down"]
 
 
+@pytest.mark.regression
 async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
     async with Call(tmp_path) as call:
         call.tts.primary.fault = "drop"
@@ -52,6 +53,7 @@ async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
         voices = await call.ask()
         await struck(call.tts.primary)
         assert list(voices) == ["primary"]
+        assert [event.error.recoverable for event in call.errors] == [False]
         assert await call.ask() == BACKUP
         await call.hang_up()
         assert call.transcript() == exchange() * 2
@@ -64,7 +66,7 @@ async def test_a_failed_socket_that_ignores_the_close_frame_does_not_delay_recov
         primary = call.tts.primary
         await call.start()
         await given(lambda: primary.streams, "the pool connects")
-        primary.ignores_close = True
+        [failed_socket], primary.ignores_close = primary.streams, True
         primary.fault = "500"
         assert await call.ask() == BACKUP
         await given(lambda: primary.hits["ignores_close"], "the failed socket is closed")
@@ -76,3 +78,5 @@ async def test_a_failed_socket_that_ignores_the_close_frame_does_not_delay_recov
         assert await call.ask() == PRIMARY
         await call.hang_up()
         assert call.transcript() == exchange() * 3
+        # Its close is left to run, and ends when aiohttp stops waiting.
+        assert await comes_true(lambda: failed_socket not in primary.streams)
