@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 
 import pytest
 from livekit.agents import Agent, llm
@@ -57,16 +58,133 @@ async def test_the_dead_sessions_close_hangs(faults, fault):
 
 
 @regression
-async def test_models_that_hang_are_each_tried_once_and_then_the_error_is_fatal(faults):
+async def test_models_that_hang_each_get_one_long_wait_and_then_the_error_is_fatal(faults):
     adapter, a, _, _ = three_models(faults, cooldown=0.001)
     session = adapter.session()
     errors = events(session, "error")
     for name in "abc":
         faults.hang(f"{name}.update")
     a.disconnect()
-    await settle(60)
+    await settle(10 + 2 * 120 + 5)
     assert [error.recoverable for error in errors] == [True, False]
-    assert (faults.opened["b"], faults.opened["c"], faults.still_open) == (1, 1, [])
+    assert (faults.opened["b"], faults.opened["c"], faults.still_open) == (2, 1, [])
+
+
+@pytest.mark.parametrize("third", ["fails", "is as slow"])
+async def test_a_slow_start_is_waited_for_when_no_model_is_quicker(faults, third):
+    adapter, a, _, _ = three_models(faults)
+    session = adapter.session()
+    errors, reconnects = events(session, "error"), events(session, "session_reconnected")
+    faults.delay("b.update", 25)
+    faults.fail("c.open") if third == "fails" else faults.delay("c.update", 25)
+    a.disconnect()
+    await settle(40)
+    assert ([error.recoverable for error in errors], len(reconnects)) == ([True], 1)
+    assert len(faults.still_open) == 1
+
+
+@pytest.fixture
+def wall_clock(monkeypatch):
+    """Upstream's cooldown is on `time.time`, which this ties to virtual time once it is called."""
+
+    def follow_the_loop():
+        loop, began = asyncio.get_running_loop(), time.time()
+        monkeypatch.setattr(time, "time", lambda: began + loop.time())
+
+    return follow_the_loop
+
+
+async def never_connect(*models, seconds):
+    """As OpenAI's plugin does: the session opens, redials in vain, and gives up after 44 s."""
+    for _ in range(seconds // 44):
+        await settle(10)
+        dialling = [model for model in models if model.sessions]
+        for model in dialling:
+            error = llm.RealtimeModelError(
+                timestamp=0, label=model.label, error=TimeoutError(), recoverable=True
+            )
+            model.sessions[0].emit("error", error)
+        await settle(34)
+        for model in dialling:
+            model.disconnect()
+    await settle()
+
+
+@regression
+async def test_a_swap_gets_past_models_that_open_and_never_connect(faults, wall_clock):
+    wall_clock()
+    adapter, a, b, _ = three_models(faults)
+    session = adapter.session()
+    await session.update_chat_ctx(context("hello"))
+    await never_connect(a, b, seconds=300)
+    assert (faults.still_open, faults.opened["a"], faults.opened["b"]) == (["c"], 1, 1)
+    assert texts(session) == ["hello"]
+
+
+@regression
+async def test_when_no_model_connects_the_error_is_fatal(faults, wall_clock):
+    wall_clock()
+    adapter, *models = three_models(faults)
+    session = adapter.session()
+    errors = events(session, "error")
+    await never_connect(*models, seconds=3 * 44 + 1)
+    assert [error.recoverable for error in errors] == [True] * 5 + [False]
+
+
+@pytest.mark.parametrize("backup", ["has answered", "was never needed"])
+async def test_a_primary_gets_another_turn_once_the_backup_has_been_up(faults, wall_clock, backup):
+    wall_clock()
+    a, b = (fakes.RealtimeModel(faults, name=name) for name in "ab")
+    session = llm.RealtimeModelFallbackAdapter([a, b]).session()
+    errors = events(session, "error")
+    await settle(10)
+    a.disconnect()
+    await settle(12 if backup == "has answered" else 600)
+    if backup == "has answered":
+        await session.generate_reply()
+        await settle()
+    b.disconnect()
+    await settle()
+    assert (faults.still_open, [error.recoverable for error in errors]) == (["a"], [True, True])
+
+
+async def test_a_primary_that_has_worked_is_tried_again_after_a_dead_backup(faults, wall_clock):
+    wall_clock()
+    a, b = (fakes.RealtimeModel(faults, name=name) for name in "ab")
+    session = llm.RealtimeModelFallbackAdapter([a, b]).session()
+    await session.generate_reply()
+    await settle()
+    a.disconnect()
+    await never_connect(b, seconds=44)
+    assert faults.still_open == ["a"]
+
+
+async def test_with_no_cooldown_a_brief_outage_is_ridden_out(faults):
+    model = fakes.RealtimeModel(faults)
+    session = llm.RealtimeModelFallbackAdapter([model], cooldown=0).session()
+    errors = events(session, "error")
+    for _ in range(5):
+        model.disconnect()
+        await settle(2)
+    assert ([error.recoverable for error in errors], len(model.sessions)) == ([True] * 5, 1)
+
+
+@regression
+async def test_a_reply_that_was_cut_is_given_by_the_first_model_that_works(faults):
+    adapter, a, b, _ = three_models(faults)
+    async with fakes.offline_session(faults, llm=adapter, stt=None) as session:
+        await session.start(Agent(instructions=""))
+        faults.hang("a.frame")
+        faults.fail("b.reply", llm.RealtimeError("timed out"))
+        session.generate_reply(user_input="one")
+        await reached(faults, "a.frame")
+        await settle(0.05)
+        a.disconnect()
+        await reached(faults, "b.reply")
+        await settle(5)
+        b.disconnect()
+        await settle(5)
+        assert faults.visits("c.reply") == 1
 
 
 @regression

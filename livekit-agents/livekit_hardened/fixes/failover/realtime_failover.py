@@ -1,7 +1,8 @@
 """Defect: a swap between realtime models can end on a dead one or hang, drops context updates, and
 opens sessions after its own has closed.
 
-Guarantee: each model is tried once, in bounded time; updates are kept; nothing is left open.
+Guarantee: a swap ends on a model that works, or in an error, in bounded time; updates are kept;
+nothing is left open.
 Affects: 1.6.5, which introduced the adapter, and later.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,19 +24,21 @@ from ...patching import Original, Patch, attached
 from ...providers import limits
 from ...providers.chores import Chores, end_tasks, spawn
 from ...settings import logger
+from .realtime_record import Record
 
 _Adapter = upstream.RealtimeModelFallbackAdapter
 _Session = upstream._FallbackRealtimeSession
 _Child = llm.RealtimeSession[Any]
 _SWAP = "swap of realtime models"
+_SIGNS_OF_LIFE = ("metrics_collected", "remote_item_added", "input_speech_started")
+_ANSWERS = ("generation_created", "input_audio_transcription_completed")
 
 
 @dataclass
 class _State:
     chores: Chores = field(default_factory=Chores)
     swaps: set[Task] = field(default_factory=set)
-    failed: set[int] = field(default_factory=set)
-    """The models that have failed since the last swap ended."""
+    record: Record = field(default_factory=Record)
     chat_ctx: llm.ChatContext | None = None
     """The latest update that came during a swap."""
     dying: asyncio.Future[Exception] | None = None
@@ -64,7 +68,7 @@ def _session(original: Original, self: _Adapter, *args: Any, **kwargs: Any) -> A
         session._active_index = index
         for skipped in range(index):
             session._set_available(skipped, False)
-        _state(session).failed.clear()
+        _state(session).record.end_swap()
         return session
 
 
@@ -76,6 +80,32 @@ def _bound_waits(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
     )
 
 
+def _watch_child(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
+    record = _state(self).record
+    record.note_opened()
+
+    def while_active(note: Callable[[], None], _: object) -> None:
+        if child is self._active:
+            note()
+
+    for events, note in ((_SIGNS_OF_LIFE, record.note_life), (_ANSWERS, record.note_answer)):
+        for event in events:
+            child.on(event, partial(while_active, note))
+
+
+def _generate_reply(original: Original, self: _Session, *args: Any, **kwargs: Any) -> Any:
+    """A model need not emit an event for a reply that it was asked for."""
+
+    def note(reply: asyncio.Future[Any]) -> None:
+        if not reply.cancelled() and reply.exception() is None:
+            _state(self).record.note_answer()
+
+    reply = original(self, *args, **kwargs)
+    if asyncio.isfuture(reply):
+        reply.add_done_callback(note)
+    return reply
+
+
 async def _start_child(session: _Session, child: _Child, update: Original, **settings: Any) -> None:
     state = _state(session)
     if not session._swapping:
@@ -84,19 +114,18 @@ async def _start_child(session: _Session, child: _Child, update: Original, **set
 
     if (sent := state.chat_ctx) is not None:
         settings["chat_ctx"] = sent
-    await _start_step(state, child, update(**settings))
+    limit = state.record.start_limit(session._active_index, _rested(session))
+    await _start_step(session, child, update(**settings), limit)
     while state.chat_ctx is not sent:
-        await _start_step(state, child, update(chat_ctx=(sent := state.chat_ctx)))
+        await _start_step(session, child, update(chat_ctx=(sent := state.chat_ctx)), limit)
 
 
-async def _start_step(state: _State, child: _Child, step: Any) -> None:
-    label = child.realtime_model.label
+async def _start_step(session: _Session, child: _Child, step: Any, limit: float) -> None:
+    state, label = _state(session), child.realtime_model.label
     dying = state.dying = asyncio.get_running_loop().create_future()
     starting = spawn(step, name := f"start of {label}")
     try:
-        await asyncio.wait(
-            [starting, dying], timeout=limits.REALTIME_START, return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait([starting, dying], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
     finally:
         state.dying = None
         if not (finished := starting.done()):
@@ -105,7 +134,8 @@ async def _start_step(state: _State, child: _Child, step: Any) -> None:
     if dying.done():
         raise dying.result()
     if not finished:
-        raise APITimeoutError(f"{label} did not start within {limits.REALTIME_START:g} s")
+        state.record.note_slow_start(session._active_index)
+        raise APITimeoutError(f"{label} did not start within {limit:g} s")
     starting.result()
 
 
@@ -126,6 +156,7 @@ def _on_child_error(
     original: Original, self: _Session, error: llm.RealtimeModelError, *args: Any, **kw: Any
 ) -> None:
     dying = _state(self).dying
+    _state(self).record.note_error()
     if dying is None or error.recoverable:
         original(self, error, *args, **kw)
     elif not dying.done():  # the swap under way moves on, and reports if no model is left
@@ -135,25 +166,41 @@ def _on_child_error(
 
 def _note_failure(self: _Session, index: int, available: bool, *_: Any, **__: Any) -> None:
     if not available:
-        _state(self).failed.add(index)
+        _state(self).record.note_failure(index)
 
 
-def _extend_cooldowns(self: _Session, *_: Any, **__: Any) -> None:
-    # A slow swap outlasts the cooldown, and would go back to dead models before trying the rest.
-    for index in _state(self).failed if self._swapping else ():
-        self._cooldown_deadline[index] = max(self._cooldown_deadline[index], time.time() + 0.01)
+def _rested(session: _Session) -> list[int]:
+    states = enumerate(zip(session._available, session._cooldown_deadline, strict=True))
+    return [index for index, (available, until) in states if available or until <= time.time()]
 
 
-async def _swap(original: Original, self: _Session, *args: Any, **kwargs: Any) -> None:
+def _steer_choice(self: _Session, *_: Any, exclude_current: bool = False, **__: Any) -> None:
+    """Upstream takes the first model whose cooldown is over, so the choice is made by those."""
+    if exclude_current:  # the application is switching, and no model has failed
+        return
+    chosen = _state(self).record.worth_trying(rested := _rested(self), is_swapping=self._swapping)
+    for index in range(len(self._available)):
+        if index in chosen:
+            self._cooldown_deadline[index] = 0.0
+        elif index in rested:
+            self._cooldown_deadline[index] = time.time() + 0.01
+
+
+async def _swap(
+    original: Original, self: _Session, target_index: int, was_speaking: bool, *args: Any, **kw: Any
+) -> None:
     state = _state(self)
     if state.closed:
         return
 
+    # The model that was to say it again may never have come up.
+    was_speaking = state.record.reply_is_owed = was_speaking or state.record.reply_is_owed
+
     async def swap() -> None:
         try:
-            await original(self, *args, **kwargs)
+            await original(self, target_index, was_speaking, *args, **kw)
         finally:
-            state.failed.clear()
+            state.record.end_swap()
             state.chat_ctx = None
 
     # A task of its own, so that closing can end it without cancelling restart_session()'s caller.
@@ -201,7 +248,7 @@ async def _aclose(original: Original, self: _Session, *args: Any, **kwargs: Any)
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     patch.require(_Session, "_swapping", "_swap_task", "_active", "_active_index", "_adapter")
-    patch.require(_Session, "_cooldown_deadline", "_instructions", "_tools")
+    patch.require(_Session, "_available", "_cooldown_deadline", "_instructions", "_tools")
     patch.require(_Adapter, "_models", "_sessions")
     patch.require(llm.RealtimeModelError, "recoverable", "error")
     patch.awaits(llm.RealtimeSession, "_update_session", chat_ctx=...)
@@ -209,9 +256,11 @@ def plan(patch: Patch) -> None:
     patch.calls(_Session, "_set_available", ..., ...)
     patch.wrap(_Adapter, "session", _session)
     patch.after(_Session, "_bind", _bound_waits)
+    patch.after(_Session, "_bind", _watch_child)
+    patch.wrap(_Session, "generate_reply", _generate_reply)
     patch.wrap(_Session, "_on_child_error", _on_child_error)
     patch.before(_Session, "_set_available", _note_failure)
-    patch.before(_Session, "_next_available_index", _extend_cooldowns)
+    patch.before(_Session, "_next_available_index", _steer_choice)
     patch.wrap(_Session, "_swap", _swap)
     patch.wrap(_Session, "update_chat_ctx", _update_chat_ctx)
     for setting in ("instructions", "tools"):
