@@ -1,109 +1,139 @@
-"""A stream of the STT adapter: serves from one provider, and probes those that are down."""
+"""A stream of the STT adapter. One provider serves; when it is late, others are asked as well.
+
+No timer ends the serving provider while another might not do better. It is replaced when it fails,
+or when a rival finds words that it has not reported.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import time
-from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from livekit.agents import APIConnectionError, APIError
+from livekit.agents import APIConnectionError, APIError, APITimeoutError
 from livekit.agents.log import logger as upstream_logger
 from livekit.agents.stt import STT, RecognizeStream, SpeechEvent, SpeechEventType
 from livekit.agents.stt.fallback_adapter import FallbackAdapter, FallbackRecognizeStream
-from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
-from livekit.agents.utils import aio
 
 from ...call.tasks import Task
-from ...patching import Patch, attached
-from ...providers import limits
+from ...patching import Patch, attached, log_own_error
 from ...providers.chores import end_tasks, spawn
 from ...providers.health import Adapters, Health
-from ...providers.silence import Attempt, watch_streams
 from ...seams import upstream_is_at_least
-from .stt_replay import Replay, send
+from . import stt_leg, stt_timeline, stt_voice
+from . import stt_limits as limits
+from .stt_caller import Caller
+from .stt_leg import Leg, needs_flush
+from .stt_patience import Patience
+from .stt_probes import Probes
+from .stt_repeats import Repeats, text_of
+from .stt_replay import Flush, Span
 
-# Kept on the stream, since upstream may run it again after every provider has failed.
-_replay_of = attached("replay", lambda _: Replay())
+_caller_of: Callable[[FallbackRecognizeStream], Caller] = attached("caller", Caller)
+# On an adapter, by the provider's id: how many times in a row it has been overtaken.
+_losses_of = attached("stream_losses", lambda _: Counter[int]())
+
+_Type = SpeechEventType
+_KEPT_BACK = (_Type.START_OF_SPEECH, _Type.END_OF_SPEECH, _Type.FINAL_TRANSCRIPT)
 
 
-class _Probe(NamedTuple):
-    stream: RecognizeStream
-    attempt: Attempt
-    since: float
+class _EndedEarly(APIConnectionError):
+    """A provider's stream has ended without an error, while its input was open."""
 
 
-def _has_words(event: SpeechEvent) -> bool:
-    final = event.type == SpeechEventType.FINAL_TRANSCRIPT
-    return final and bool(event.alternatives and event.alternatives[0].text)
+@dataclass(eq=False)
+class _Runner:
+    leg: Leg
+    reader: Task = field(init=False)
+    repeats: Repeats = field(default_factory=lambda: Repeats([]))
+    fed_at: float = 0.0
+    """The loop time at which it was last sent a replay."""
+    kept_back: deque[SpeechEvent] = field(default_factory=lambda: deque(maxlen=8))
+    """A rival's latest events, which are passed on if it takes over."""
 
 
 class Failover:
     def __init__(self, outer: FallbackRecognizeStream, health: Health) -> None:
         self._outer, self._adapter, self._health = outer, outer._fallback_adapter, health
-        self._replay = _replay_of(outer)
+        self._caller = _caller_of(outer)
+        self._tape, self._owed = self._caller.tape, self._caller.owed
         self._loop = asyncio.get_running_loop()
-        self._redialling: dict[int, Task] = {}
-        self._tasks: dict[Task, str] = {}
-        self._serving: RecognizeStream | None = None
-        self._listening: dict[int, _Probe] = {}
-        self._words_heard = asyncio.Event()
+
+        self._patience = Patience(self._adapter, self._caller)
+
+        self._serving: _Runner | None = None
+        self._rivals: list[_Runner] = []
+        self._live: list[Leg] = []
+        self._probes = Probes(health, self._patience.timeout, self._dial_probe)
+        self._read_until = 0.0  # by the last provider that served
+        self._failed: set[int] = set()
+        self._last_error: Exception | None = None
+        self._asked: set[int] = set()  # since the serving provider was last on time
+        self._ask_next_at = 0.0
+        self._closing: set[Task] = set()
+        self._changed = asyncio.Event()
+        self._is_finished = False
+        self._tidy_at = 0.0
 
     async def run(self) -> None:
-        self._spawn(self._pump(), "input of the STT fallback adapter")
-        failed: set[int] = set()
+        self._caller.on_utterance = self._end_utterance
+        pump = spawn(self._pump(), name := "input of the STT fallback adapter")
         try:
-            while (provider := self._choose(failed)) is not None:
-                self._probe_all_but(provider)
+            while not self._is_finished and (serving := await self._find_serving()):
+                self._changed.clear()
                 try:
-                    await self._serve(provider)
-                    return
-                except Exception as error:
-                    upstream_logger.warning(
-                        "%s failed, switching to next STT: %s",
-                        provider.label,
-                        error,
-                        exc_info=not isinstance(error, (APIError, asyncio.TimeoutError)),
-                        extra={"streamed": True},
-                    )
-                    failed.add(id(provider))
-                    self._health.announce(provider, False)
+                    next_review = await self._review(serving)
+                except Exception:
+                    log_own_error("judging an STT")
+                    next_review = self._loop.time() + self._patience.timeout
+                await self._sleep_until(next_review)
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await end_tasks(self._tasks)
-        labels = [provider.label for provider in self._health.providers]
-        raise APIConnectionError(f"all STTs failed ({labels})")
+            self._caller.on_utterance = None
+            pump.cancel()
+            await self._close({pump: name})
+        if not (self._is_finished or isinstance(self._last_error, _EndedEarly)):
+            labels = [provider.label for provider in self._health.providers]
+            raise APIConnectionError(f"all STTs failed ({labels})")
 
-    def _spawn(self, work: Coroutine[Any, Any, None], name: str) -> Task:
-        task = spawn(work, name)
-        self._tasks[task] = name
-        task.add_done_callback(self._tasks.pop)
-        return task
+    async def _sleep_until(self, when: float) -> None:
+        timer = self._loop.call_at(when, self._changed.set) if when < math.inf else None
+        try:
+            await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()
+        if self._serving and self._loop.time() > when + limits.LOOP_BLOCKED:
+            await asyncio.sleep(limits.LOOP_BLOCKED)
 
-    def _choose(self, failed: set[int]) -> STT[Any] | None:
-        """An available provider; else one not yet tried; else one whose probe has held up."""
-        held_since = self._loop.time() - self._adapter._attempt_timeout
-        steady = [key for key, probe in self._listening.items() if probe.since < held_since]
-        providers: list[STT[Any]] = self._health.providers
-        for suits in (
-            self._health.available,
-            lambda provider: id(provider) not in failed,
-            lambda provider: id(provider) in steady,
-        ):
-            for provider in filter(suits, providers):
-                return provider
-        return None
+    async def _close(self, tasks: dict[Task, str]) -> None:
+        serving, self._serving = self._serving, None
+        tasks |= self._probes.cancel()
+        for runner in [*self._rivals, *([serving] if serving else [])]:
+            runner.reader.cancel()
+            tasks[runner.reader] = f"reader of {runner.leg.provider.label}"
+        self._dismiss_rivals()
+        try:
+            if serving:
+                await serving.leg.stream.__aexit__(None, None, None)
+        finally:
+            await end_tasks(tasks)
+            if self._closing:
+                await asyncio.wait(self._closing, timeout=limits.CLOSE_WAIT)
+
+    # The caller's audio
 
     async def _pump(self) -> None:
         channel: Any = self._outer._input_ch
         # From 1.9.0 the channel starts the stream's timeline when its first frame is read.
         async for item in channel:
-            if self._serving and not self._replay.seconds and upstream_is_at_least("1.9.0"):
-                self._continue_timeline(self._serving)
+            if not self._tape.end and upstream_is_at_least("1.9.0"):
+                for leg in self._live:
+                    stt_timeline.join(self._outer, leg.stream, replayed=0.0)
             self._feed(item)
-            if self._replay.seconds:
+            if self._tape.end:
                 break
         while not channel.empty():
             self._feed(channel.recv_nowait())
@@ -112,122 +142,313 @@ class Failover:
             await anext(channel, None)  # so this returns only when the input ends
         finally:
             del channel.send_nowait
-        self._replay.end()
+        self._tape.input_ended = True
+        for leg in self._live:
+            leg.end_input()
+        self._changed.set()
+        try:
+            self._caller.note_end_of_input()
+        except Exception:
+            log_own_error("ending an STT's input")
 
     def _feed(self, item: Any) -> None:
-        self._replay.push(item)
-        for probe in self._listening.values():
-            send(probe.stream, probe.attempt, item)
+        tape = self._tape
+        tape.push(item)
+        for leg in self._live:
+            leg.send(item)
+        for leg in self._probes.listening.values():
+            leg.send(item)
+        if tape.end > self._tidy_at and self._serving:  # in batches, since this runs for each frame
+            self._tidy_at = tape.end + limits.LOOK_BACK
+            try:
+                self._caller.tidy(self._serving.leg)
+            except Exception:
+                log_own_error("trimming an STT's audio")
 
-    def _open(self, provider: STT[Any], *, probe: bool) -> tuple[RecognizeStream, Attempt]:
-        attempt = Attempt(self._adapter._attempt_timeout, self._health.chores, probe)
-        options = dataclasses.replace(
-            self._outer._conn_options,
-            max_retry=0 if probe else self._adapter._max_retry_per_stt,
-            timeout=attempt.timeout,
-            retry_interval=self._adapter._retry_interval,
-        )
-        with attempt.opening():
-            return provider.stream(language=self._outer._language, conn_options=options), attempt
+    def _end_utterance(self) -> None:
+        # The session flushes only if the adapter says that it needs it.
+        for leg in self._live:
+            if needs_flush(leg.stream) and not needs_flush(self._outer):
+                leg.send(Flush())
+        if self._caller.unanswered:
+            self._changed.set()
 
-    async def _serve(self, provider: STT[Any]) -> None:
-        outer = self._outer
-        with self._health.evidence(provider, probe=False, lasting=True) as served:
-            stream, attempt = self._open(provider, probe=False)
-            self._serving = stream
-            if upstream_is_at_least("1.8.10"):
-                stream._on_provider_progress = outer._mark_provider_progress
-            if upstream_is_at_least("1.9.0"):
-                outer._main_stream = stream  # type: ignore[attr-defined, unused-ignore]
-            self._continue_timeline(stream)
-            async with stream:
-                try:
-                    self._replay.attach(stream, attempt)
-                    async for event in stream:
-                        attempt.note()
-                        self._adapter._active_instance = provider
-                        self._replay.note(event)
-                        if _has_words(event):
-                            served()
-                            self._words_heard.set()
-                            self._words_heard.clear()
-                        outer._event_ch.send_nowait(event)
-                finally:
-                    self._replay.detach()
+    def _owed_spans(self) -> list[Span]:
+        if self._serving is None:
+            return self._caller.owed_spans(self._read_until)
+        # One that has not failed may still be working on what it read.
+        return self._caller.owed_spans(self._serving.leg.read_until(), self._patience.timeout)
 
-    def _continue_timeline(self, stream: RecognizeStream) -> None:
-        """Make the provider's timestamps count from the start of the outer stream's."""
-        outer = self._outer
-        if upstream_is_at_least("1.9.0"):  # the provider's stream allows for replayed audio itself
-            origin = outer._input_ch.input_started_at  # type: ignore[attr-defined, unused-ignore]
-            if origin is not None:
-                stream.start_time_offset = max(0.0, time.time() - origin)
-        else:
-            elapsed = outer.start_time_offset + time.time() - outer._start_time
-            stream.start_time_offset = max(0.0, elapsed - self._replay.seconds)
+    def _go_live(self, runner: _Runner, spans: list[Span]) -> None:
+        leg = runner.leg
+        if not leg.is_live:
+            self._begin_replay(runner, spans)
+            leg.catch_up(spans)
+            is_waiting = self._caller.unanswered and not self._owed.caller_is_speaking
+            if is_waiting and not self._tape.input_ended and needs_flush(leg.stream):
+                leg.send(Flush())
+        if leg not in self._live:
+            self._live.append(leg)
 
-    def _probe_all_but(self, serving: STT[Any]) -> None:
-        self._listening.pop(id(serving), None)  # that probe has had its say
-        if task := self._redialling.pop(id(serving), None):
-            task.cancel()
-        for provider in self._health.unavailable():
-            task = self._redialling.get(id(provider))
-            if provider is not serving and (task is None or task.done()):
-                name = f"probes of {provider.label}"
-                self._redialling[id(provider)] = self._spawn(self._redial(provider), name)
+    def _begin_replay(self, runner: _Runner, spans: list[Span]) -> None:
+        runner.fed_at = self._loop.time()
+        if not runner.leg.sent_until:
+            runner.repeats = Repeats(self._owed.reported_words())
+            first = self._tape.start_of_frame_at(spans[0][0]) if spans else self._tape.end
+            stt_timeline.join(self._outer, runner.leg.stream, replayed=self._tape.end - first)
 
-    async def _redial(self, provider: STT[Any]) -> None:
-        pause = limits.FIRST_REDIAL
-        while not (self._health.closed or self._health.available(provider)):
-            field = "recovering_stream_task"
-            if probe := self._health.probe(provider, field, lambda: self._listen(provider)):
-                try:
-                    await self._await_verdict(probe)
-                finally:
-                    probe.cancel()
-                    await end_tasks({probe: f"probe of {provider.label}"})
-            if not self._health.available(provider):
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, limits.LAST_REDIAL)
+    def _resend(self, runner: _Runner) -> None:
+        """The plugin is reconnecting, and what its last connection had read is gone with it."""
+        leg = runner.leg
+        if runner is self._serving:
+            spans = self._caller.owed_spans(leg.read_until())
+            leg.rewind(lambda: self._go_live(runner, spans))
+            self._owed.note_resent(self._tape.end)
+        elif runner in self._rivals:
+            if leg in self._live:
+                self._live.remove(leg)
+            leg.rewind(lambda: self._feed_rival(runner))
 
-    async def _await_verdict(self, probe: Task) -> None:
-        """Until the probe ends, has missed words that the serving provider heard, or is old."""
-        heard = spawn(self._words_heard.wait(), "wait for words")
-        try:
-            await asyncio.wait(
-                [probe, heard], timeout=limits.STT_PROBE_LIFE, return_when=asyncio.FIRST_COMPLETED
+    # Who serves
+
+    async def _find_serving(self) -> _Runner | None:
+        """A rival; else one that is available; not yet tried; or whose probe has held up."""
+        while self._serving is None:
+            if self._rivals:
+                self._promote(self._rivals[0])
+                break
+            tests = (
+                self._health.available,
+                lambda provider: id(provider) not in self._failed,
+                self._probes.has_held_up,
             )
-            if heard.done():
-                await asyncio.wait([probe], timeout=self._adapter._attempt_timeout)
-        finally:
-            heard.cancel()
+            suitable = (p for suits in tests for p in self._health.providers if suits(p))
+            if (provider := next(suitable, None)) is None:
+                return None
+            self._probes.probe_all_but(provider)
+            await self._start(provider, self._promote)
+        return self._serving
 
-    async def _listen(self, provider: STT[Any]) -> None:
-        with self._health.evidence(provider, probe=True) as served:
-            stream, attempt = self._open(provider, probe=True)
-            async with stream:
-                self._listening[id(provider)] = _Probe(stream, attempt, self._loop.time())
-                try:
-                    async for event in stream:
-                        attempt.note()
-                        if _has_words(event):
-                            served()
-                            return
-                finally:
-                    self._listening.pop(id(provider), None)
+    def _dial_probe(self, provider: STT[Any]) -> Leg:
+        return Leg(self._outer, provider, self._tape, retries=0)
+
+    async def _start(self, provider: STT[Any], enlist: Callable[[_Runner], None]) -> None:
+        try:
+            with self._health.evidence(provider, probe=False, lasting=True):
+                retries = self._adapter._max_retry_per_stt
+                runner = _Runner(leg := Leg(self._outer, provider, self._tape, retries=retries))
+                leg.on_reconnect(lambda: self._resend(runner))
+                await leg.stream.__aenter__()
+        except Exception as error:
+            self._note_failure(provider, error)
+        else:
+            runner.reader = spawn(self._read(runner), f"reader of {provider.label}")
+            enlist(runner)
+
+    def _promote(self, runner: _Runner) -> None:
+        leg, outer = runner.leg, self._outer
+        spans = self._owed_spans()
+        if leg.sent_until and not self._owed.hears_voice:  # any of the rest may be speech
+            spans = [(leg.sent_until, self._tape.end)]
+        if self._serving:
+            self._dismiss(self._serving)
+        if runner in self._rivals:
+            self._rivals.remove(runner)
+        self._serving = runner
+        self._dismiss_rivals()
+        if upstream_is_at_least("1.8.10"):
+            leg.stream._on_provider_progress = outer._mark_provider_progress
+        if upstream_is_at_least("1.9.0"):
+            outer._main_stream = leg.stream  # type: ignore[attr-defined, unused-ignore]
+        self._go_live(runner, spans)
+        self._caller.wait_afresh()
+        self._probes.probe_all_but(leg.provider)
+        while runner.kept_back:
+            outer._event_ch.send_nowait(runner.kept_back.popleft())
+        self._changed.set()
+
+    def _judge_losers(self, winner: _Runner) -> None:
+        """A loser is down if it was silent for its whole timeout, or has lost too often."""
+        if self._serving is None:
+            return
+        now, losses, first = self._patience.now(), _losses_of(self._adapter), self._serving.leg
+        unanswered = (late.since for late in self._caller.unanswered)
+        silent_since = {first.provider: min([first.stalled_since(), *unanswered])}
+        silent_since |= {r.leg.provider: r.leg.opened_at for r in self._rivals if r is not winner}
+        upstream_logger.warning(
+            "%s missed words that %s found, switching to it",
+            first.provider.label,
+            winner.leg.provider.label,
+            extra={"streamed": True},
+        )
+        losses[id(first.provider)] += 1
+        for provider, since in silent_since.items():
+            if now - since >= self._patience.timeout or losses[id(provider)] >= limits.LOSSES:
+                self._health.announce(provider, False)
+
+    def _dismiss(self, runner: _Runner) -> None:
+        if runner is self._serving:
+            self._serving, self._read_until = None, runner.leg.read_until()
+        if runner in self._rivals:
+            self._rivals.remove(runner)
+        if runner.leg in self._live:
+            self._live.remove(runner.leg)
+        if runner.reader is not asyncio.current_task():
+            runner.reader.cancel()
+        self._closing.add(closing := runner.leg.close_in_background(self._health.chores))
+        closing.add_done_callback(self._closing.discard)
+
+    def _dismiss_rivals(self) -> None:
+        for rival in list(self._rivals):
+            self._dismiss(rival)
+        self._asked.clear()
+        self._ask_next_at = 0.0
+
+    def _fail(self, runner: _Runner, error: Exception) -> None:
+        self._dismiss(runner)
+        self._note_failure(runner.leg.provider, error)
+        if self._serving:
+            self._probes.probe_all_but(self._serving.leg.provider)
+
+    def _note_failure(self, provider: STT[Any], error: Exception) -> None:
+        upstream_logger.warning(
+            "%s failed, switching to next STT: %s",
+            provider.label,
+            error,
+            exc_info=not isinstance(error, (APIError, asyncio.TimeoutError)),
+            extra={"streamed": True},
+        )
+        self._failed.add(id(provider))
+        self._last_error, self._ask_next_at = error, 0.0
+        self._changed.set()
+        self._health.announce(provider, False)
+
+    # What the providers say
+
+    async def _read(self, runner: _Runner) -> None:
+        leg = runner.leg
+        try:
+            with self._health.evidence(leg.provider, probe=False, lasting=True) as served:
+                async for event in leg.stream:
+                    self._receive(runner, event, served)
+                if not leg.stream._input_ch.closed:
+                    raise _EndedEarly("its stream ended before the audio did")
+        except Exception as error:
+            self._fail(runner, error)
+        else:
+            if runner is self._serving:
+                self._is_finished = True
+            else:
+                self._dismiss(runner)
+            self._changed.set()
+
+    def _receive(self, runner: _Runner, event: SpeechEvent, served: Callable[[], None]) -> None:
+        has_words = event.type == _Type.FINAL_TRANSCRIPT and bool(text_of(event))
+        fresh: SpeechEvent | None = event
+        try:
+            fresh = self._account_for(runner, event, has_words)
+        except Exception:
+            log_own_error("reading a transcript")
+        if runner is self._serving:
+            self._adapter._active_instance = runner.leg.provider
+            if fresh is not None:
+                self._outer._event_ch.send_nowait(fresh)
+        if has_words:
+            served()
+
+    def _account_for(
+        self, runner: _Runner, event: SpeechEvent, has_words: bool
+    ) -> SpeechEvent | None:
+        """Returns what is new in the event, having made a rival serve if it has new words."""
+        leg = runner.leg
+        place = leg.place_of(event) if has_words else None
+        leg.correct_times(event)
+        if self._loop.time() > runner.fed_at + limits.SECOND_OPINION * self._patience.timeout:
+            runner.repeats.forget()
+        fresh = runner.repeats.remove(event)
+
+        if runner is not self._serving:
+            if fresh is None or fresh.type not in _KEPT_BACK:
+                return None
+            if not has_words or runner.repeats.might_explain(fresh):
+                runner.kept_back.append(fresh)
+                return None
+            self._judge_losers(runner)
+            self._promote(runner)
+
+        if has_words:
+            if fresh is not None:
+                runner.repeats.forget()
+            _losses_of(self._adapter).pop(id(leg.provider), None)
+            self._probes.note_words()
+            self._dismiss_rivals()
+            self._caller.note_final(leg, text_of(fresh) if fresh else "", place)
+        elif fresh is not None and self._caller.note_event(leg, fresh):
+            self._changed.set()
+        return fresh
+
+    # Whether the serving provider is late
+
+    async def _review(self, serving: _Runner) -> float:
+        """Do what is due, and return the loop time at which to look again."""
+        patience, leg = self._patience, serving.leg
+        if (now := patience.now()) >= patience.gives_up_at(leg):
+            if patience.has_left_work_undone(leg):
+                self._fail(serving, APITimeoutError("it was silent for too long"))
+            else:
+                self._is_finished = True
+            return now
+        if not (patience.is_stalled(leg) or patience.overdue()):
+            self._dismiss_rivals()
+            return patience.next_look(leg)
+
+        for rival in self._rivals:
+            self._feed_rival(rival)
+        if (provider := self._next_to_ask(leg)) is None:
+            return min(self._end_if_only_noise(leg), patience.next_look(leg))
+        if now < self._ask_next_at:
+            return min(self._ask_next_at, patience.next_look(leg))
+        self._asked.add(id(provider))
+        self._ask_next_at = now + patience.delay
+        await self._start(provider, self._enlist)
+        return now
+
+    def _next_to_ask(self, serving: Leg) -> STT[Any] | None:
+        asked = {*self._asked, id(serving.provider)}
+        others = (provider for provider in self._health.providers if id(provider) not in asked)
+        return max(others, key=self._health.available, default=None)
+
+    def _enlist(self, runner: _Runner) -> None:
+        self._rivals.append(runner)
+        self._feed_rival(runner)
+
+    def _feed_rival(self, rival: _Runner) -> None:
+        """It gets only what is overdue, so that it cannot win by being quicker with later words."""
+        overdue = [utterance.span for utterance in self._patience.overdue()]
+        if self._serving and self._patience.is_stalled(self._serving.leg):
+            self._go_live(rival, self._owed_spans())
+        elif overdue and not rival.leg.is_live and overdue[-1][1] > rival.leg.sent_until:
+            spans = self._owed_spans()
+            spans += [(max(start, self._owed.settled), end) for start, end in overdue]
+            spans.sort()
+            self._begin_replay(rival, spans)
+            rival.leg.send_utterance(spans, until=overdue[-1][1])
+
+    def _end_if_only_noise(self, serving: Leg) -> float:
+        """Everybody has been asked. If nobody finds words, there were none."""
+        patience, overdue = self._patience, self._patience.overdue()
+        if not overdue or patience.is_stalled(serving) or self._tape.input_ended:
+            return math.inf
+        asked_at = max([patience.due(overdue[-1]), *(rival.fed_at for rival in self._rivals)])
+        if patience.now() < (ends := asked_at + limits.SECOND_OPINION * patience.timeout):
+            return ends
+        del self._caller.unanswered[: len(overdue)]
+        self._dismiss_rivals()
+        return math.inf
 
 
-def _reading_is_owed(stream: RecognizeStream, attempt: Attempt) -> Callable[[], bool]:
-    """A quiet caller gets no transcripts, so a stream is silent only if it stops reading audio,
-    or does not finish once its input has ended.
-    """
-    channel = stream._input_ch
-
-    def owed() -> bool:
-        before, attempt.backlog = attempt.backlog, channel.qsize()
-        return attempt.backlog >= before and bool(attempt.backlog or channel.closed)
-
-    return owed
+def _follow_caller(self: FallbackRecognizeStream, *_: Any, **__: Any) -> None:
+    stt_voice.follow_caller(self, _caller_of(self).note_voice)
 
 
 def plan(patch: Patch, adapters: Adapters) -> None:
@@ -236,18 +457,14 @@ def plan(patch: Patch, adapters: Adapters) -> None:
 
     patch.replace(FallbackRecognizeStream, "_run", run)
     patch.knows_body(FallbackRecognizeStream, "_try_recovery")  # only `_run` called it
-    relays = (FallbackRecognizeStream, StreamAdapterWrapper)
-    watch_streams(patch, RecognizeStream, "_stt", relays, _reading_is_owed, poll=False)
+    patch.after(FallbackRecognizeStream, "__init__", _follow_caller)
+    stt_leg.plan(patch)
+    stt_timeline.plan(patch)
+    stt_voice.plan(patch)
     patch.require(FallbackAdapter, "_attempt_timeout", "_max_retry_per_stt", "_retry_interval")
-    patch.require(FallbackRecognizeStream, "_fallback_adapter", "_language", "_conn_options")
-    patch.require(RecognizeStream, "_start_time", "_input_ch", "_event_ch", "start_time_offset")
-    patch.require(aio.Chan, "_queue")
-    patch.uses(aio.Chan, "send_nowait", "_queue")
-    patch.uses(RecognizeStream, "push_frame", "send_nowait")
     if upstream_is_at_least("1.6.10"):
         patch.require(FallbackAdapter, "_active_instance")
     if upstream_is_at_least("1.8.10"):
         patch.require(RecognizeStream, "_on_provider_progress", "_mark_provider_progress")
     if upstream_is_at_least("1.9.0"):
         patch.require(FallbackRecognizeStream, "_main_stream")
-        patch.require(RecognizeStream._InputChan, "input_started_at")  # type: ignore[attr-defined, unused-ignore]

@@ -1,0 +1,120 @@
+"""What an adapter's stream knows of its caller: the audio, and the words that are late.
+
+It lasts as long as the stream, which upstream may run again after every provider has failed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from livekit.agents import vad
+from livekit.agents.stt import SpeechEvent, SpeechEventType
+from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
+from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
+
+from ...patching import log_own_error
+from ...settings import logger
+from . import stt_limits as limits
+from .stt_leg import Leg
+from .stt_owed import Owed
+from .stt_repeats import text_of, words_of
+from .stt_replay import ROUNDING, Span, Tape, length_of
+
+_Type = SpeechEventType
+_INTERIM = (_Type.INTERIM_TRANSCRIPT, _Type.PREFLIGHT_TRANSCRIPT)
+
+
+class Unanswered(NamedTuple):
+    """An utterance that has ended, and that no final transcript has followed."""
+
+    span: Span
+    since: float
+    """The loop time."""
+
+
+class Caller:
+    def __init__(self, outer: FallbackRecognizeStream) -> None:
+        self._input = outer._input_ch
+        self._clock = asyncio.get_running_loop().time
+        self.tape, self.owed = Tape(), Owed(outer._fallback_adapter._attempt_timeout)
+        self.unanswered: list[Unanswered] = []
+        self.last_words_at = -math.inf
+        """The loop time of the latest transcript, interim or final, or of the end of the input."""
+        self.on_utterance: Callable[[], None] | None = None
+        self._has_overflowed = False
+
+    def note_voice(self, is_speaking: bool, event: vad.VADEvent | None) -> None:
+        now = self.tape.end + length_of(self._input._queue)
+        silence = event.silence_duration if event and not is_speaking else 0.0
+        if event is not None:  # at an end too, since the stream may have opened in mid-utterance
+            self.owed.voice_began(now - silence - event.speech_duration)
+        if not is_speaking and self.owed.caller_is_speaking:
+            self._expect(self.owed.voice_ended(now - silence, now))
+            if self.on_utterance:
+                self.on_utterance()
+
+    def note_event(self, leg: Leg, event: SpeechEvent) -> bool:
+        """Any but a final transcript with words. Returns whether an utterance has ended."""
+        now, before = self.tape.end, len(self.unanswered)
+        if event.type in _INTERIM and text_of(event):
+            self.last_words_at = self._clock()
+            self.owed.provider_heard(leg.read_until(), now, words=True)
+        elif event.type == _Type.START_OF_SPEECH:
+            self.owed.provider_heard(leg.read_until(), now, words=False)
+        elif event.type == _Type.END_OF_SPEECH:
+            span = self.owed.provider_heard_the_end(now)
+            # A stream adapter's reports come from a VAD of its own.
+            if isinstance(leg.stream, StreamAdapterWrapper) and not self.owed.hears_voice:
+                self._expect(span)
+        return len(self.unanswered) != before
+
+    def note_final(self, leg: Leg, text: str, place: Span | None) -> None:
+        self.owed.note_final(words_of(text), place, leg.read_until(), self.tape.end)
+        self.unanswered.clear()
+        self.last_words_at = self._clock()
+
+    def note_end_of_input(self) -> None:
+        self.last_words_at = self._clock()
+        owed, tape = self.owed, self.tape
+        if owed.caller_is_speaking:
+            self.note_voice(False, None)
+        elif not owed.hears_voice:
+            self._expect((owed.settled, tape.end))
+
+    def wait_afresh(self) -> None:
+        """Another provider is serving now, and has only just been given the audio."""
+        self.unanswered = [Unanswered(span, self._clock()) for span, _ in self.unanswered]
+        self.owed.note_resent(self.tape.end)
+
+    def owed_spans(self, read: float, look_back: float = 0.0) -> list[Span]:
+        try:
+            return self.owed.spans(read, self.tape.end, look_back=look_back)
+        except Exception:
+            log_own_error("choosing the audio to replay")
+            return [(read, self.tape.end)]
+
+    def can_replay(self, span: Span) -> bool:
+        return max(span[0], self.owed.settled) >= self.tape.start - ROUNDING
+
+    def tidy(self, serving: Leg) -> None:
+        tape, read = self.tape, serving.read_until()
+        is_full = tape.end - tape.start > limits.REPLAY_LIMIT - limits.LOOK_BACK
+        if is_full and read < tape.start - ROUNDING and not self._has_overflowed:
+            self._has_overflowed = True
+            logger.warning(
+                "more than %g s of audio is waiting for an STT; a failover loses the oldest",
+                limits.REPLAY_LIMIT,
+            )
+        reports_words = serving.provider.capabilities.interim_results
+        tape.drop_before(self.owed.tidy(tape.start, read, tape.end, reports_words=reports_words))
+        self.unanswered = [late for late in self.unanswered if late.span[1] > tape.start]
+
+    def _expect(self, span: Span | None) -> None:
+        # While the agent cannot be interrupted, the VAD hears the caller and the STT gets zeros.
+        if span and self.tape.has_sound(
+            max(span[0] - limits.SPEECH_TAIL, self.owed.settled), span[1]
+        ):
+            self.unanswered.append(Unanswered(span, self._clock()))

@@ -1,0 +1,35 @@
+"""The limits of a failed-over STT stream, each with its reason."""
+
+# Seconds of audio kept for the next STT.
+REPLAY_LIMIT = 60.0
+# A provider reports speech up to this long after it has begun.
+LOOK_BACK = 3.0
+# A VAD can miss a soft first word, so an utterance is replayed from this much earlier.
+SPEECH_LEAD = 1.0
+# It also hears a breath after the last word, so a transcript can come this much before the end.
+SPEECH_TAIL = 0.5
+# Silence added to an utterance that is sent alone, for the provider to find its end.
+END_PADDING = 3.0
+
+# The rest of the waits are in multiples of the adapter's `attempt_timeout`.
+# A backup that was asked about an utterance has this long to find words in it.
+SECOND_OPINION = 2
+# Speech that a provider reported, and then gave no words for, was noise.
+NOISE = 3
+# Some streams stay open for ever after `end_input()`. One that seems to owe nothing ends then.
+LAST_WORDS = 3
+# With no replacement to show that it is dead, a provider is waited for this long.
+GIVE_UP = 12
+
+# A provider that is overtaken this many times in a row is marked down, however briefly it was late.
+LOSSES = 3
+
+# A timer this many seconds late shows that the loop was blocked. Sockets get as long to catch up.
+LOOP_BLOCKED = 0.25
+
+# A probe is redialled after these pauses, doubling from the first to the last.
+FIRST_REDIAL, LAST_REDIAL = 1.0, 30.0
+# One that hears only a quiet caller is replaced, so that another call may take the slot.
+PROBE_LIFE = 60.0
+# How long a stream that is no longer wanted is waited for, before it is left to close alone.
+CLOSE_WAIT = 0.05

@@ -1,0 +1,211 @@
+"""Every word that is still owed reaches a provider, and the caller's words are reported once."""
+
+import random
+
+import pytest
+from livekit.agents import APIError
+
+from failover.talk import Phone, Wire
+from livekit_hardened import set_hedge_delay
+from support import ends_within, other_tasks, reached, settle
+
+regression = pytest.mark.regression
+DOWN = ("primary", False)
+PLAIN, TIMED = {}, {"timestamps": True, "interims": True}
+either = pytest.mark.parametrize("habits", [PLAIN, TIMED], ids=["plain", "timed"])
+
+
+@regression
+@pytest.mark.parametrize(("line", "habits"), [(Phone, PLAIN), (Phone, TIMED), (Wire, TIMED)])
+@pytest.mark.parametrize("latency", [0.8, 2.7])
+async def test_a_final_comes_after_the_caller_has_gone_on(faults, line, habits, latency):
+    async with line(faults, habits | {"latency": latency}, habits) as caller:
+        await caller.say(5, pause=0.3)
+        await caller.speak(round(latency * 10) + 3)
+        if len(caller.finals) != 1:
+            raise RuntimeError("the first final has not come")
+        caller.primary.die()
+        await caller.say(3)
+        assert caller.heard == caller.said
+
+
+@regression
+@either
+async def test_a_word_that_the_caller_repeats_is_kept(faults, habits):
+    async with Phone(faults, habits | {"latency": 1}, habits) as phone:
+        await phone.say("five", pause=0.5)
+        await phone.say("five", pause=0.8)
+        phone.primary.die()
+        await phone.say("five")
+        assert phone.heard == ["five"] * 3
+
+
+@regression
+@pytest.mark.parametrize(
+    ("sentence", "rest"),
+    [
+        ("I'd like to pay the bill", "pay the bill"),
+        ("我 想 要 付 账 单", "付 账 单"),
+    ],
+)
+async def test_without_timestamps_the_reported_part_is_cut_off(faults, sentence, rest):
+    async with Phone(faults, {"words_per_final": 3, "latency": 0.1}, PLAIN) as phone:
+        await phone.speak(" ".join(sentence.split()[:5]))
+        phone.primary.die()
+        await phone.say(sentence.split()[5])
+        assert [final.text for final in phone.finals][1:] == [rest]
+
+
+@regression
+@pytest.mark.parametrize(("line", "habits"), [(Phone, PLAIN), (Phone, TIMED), (Wire, TIMED)])
+async def test_the_plugins_own_retry_gets_the_utterance_again(faults, line, habits):
+    async with line(faults, habits, habits) as caller:
+        for _ in range(2):
+            await caller.say(3)
+            await caller.speak(40)
+            caller.primary.drop()
+            await caller.say(3)
+        assert (caller.heard, caller.changes) == (caller.said, [])
+        assert (faults.visits("primary.connect"), faults.opened["backup"]) == (3, 0)
+
+
+@regression
+async def test_the_plugins_own_retry_gets_the_utterance_after_the_input_has_ended(faults):
+    async with Wire(faults, {"latency": 2}) as wire:
+        await wire.say(3)
+        wire.stream.end_input()
+        await settle(0.1)
+        wire.primary.drop()
+        await ends_within(5, wire.reading)
+        assert wire.heard == wire.said
+
+
+@pytest.mark.parametrize(("line", "delay"), [(Phone, None), (Phone, float("inf")), (Wire, None)])
+async def test_a_failover_long_after_a_cough_replays_no_stale_audio(faults, line, delay):
+    caller = line(faults, TIMED, TIMED)
+    set_hedge_delay(caller.adapter, delay)
+    async with caller:
+        await caller.cough()
+        await caller.keep_quiet(50)
+        caller.backup.seconds_sent = 0
+        caller.primary.die()
+        await caller.say("hello", pause=0.5)
+        assert caller.heard == ["hello"]
+        assert caller.backup.seconds_sent < 6
+
+
+@regression
+@pytest.mark.parametrize("line", [Phone, Wire])
+async def test_a_stream_that_ends_in_mid_call_is_failed_over(faults, line):
+    async with line(faults, PLAIN, PLAIN) as caller:
+        await caller.say(2)
+        caller.primary.end()
+        await settle()
+        assert faults.opened["backup"] == 1
+        await caller.say(2)
+        assert (caller.heard, caller.changes[0]) == (caller.said, DOWN)
+
+
+async def test_a_stream_that_ends_with_nobody_to_replace_it_ends_without_an_error(faults):
+    async with Wire(faults, PLAIN) as wire:
+        await wire.say(2)
+        wire.primary.end()
+        await ends_within(1, wire.reading)
+
+
+@regression
+async def test_a_provider_that_is_redialled_for_ever_is_replaced(faults):
+    async def time_out():
+        await settle(4)
+        raise APIError("no answer to the handshake")
+
+    faults.call("primary.connect", time_out)
+    async with Wire(faults, PLAIN, PLAIN, max_retry_per_stt=1000) as wire:
+        await wire.say("hello", pause=10.5)
+        assert (wire.heard, wire.changes) == (["hello"], [DOWN])
+
+
+@pytest.mark.parametrize("line", [Phone, Wire])
+async def test_a_provider_that_is_slow_to_connect_is_waited_for_if_it_is_alone(faults, line):
+    faults.delay("primary.connect", 45)
+    async with line(faults, PLAIN) as caller:
+        await caller.say("hello", pause=50)
+        assert (caller.heard, caller.changes) == (["hello"], [])
+
+
+@regression
+async def test_a_provider_that_never_reads_fails_in_the_end(faults):
+    faults.hang("primary.connect")
+    async with Wire(faults, PLAIN) as wire:
+        await wire.say("hello")
+        await reached(faults, "primary.connect")
+        with pytest.raises(APIError, match="all STTs failed"):
+            await ends_within(120, wire.reading)
+
+
+@pytest.mark.parametrize("backup", [[], [PLAIN], [{"latency": 100}]], ids=["none", "quick", "slow"])
+@pytest.mark.parametrize("latency", [25, 100])
+async def test_a_final_long_after_the_end_of_input_comes_once(faults, backup, latency):
+    async with Wire(faults, {"latency": latency}, *backup) as wire:
+        await wire.speak(100)
+        wire.stream.end_input()
+        await ends_within(latency + 1, wire.reading)
+        assert wire.heard == wire.said
+    assert (faults.still_open, other_tasks()) == ([], set())
+
+
+async def test_a_backup_cannot_replace_audio_that_is_too_long_to_keep(faults):
+    async with Wire(faults, {"latency": 25}, PLAIN) as wire:
+        await wire.speak(700)
+        wire.stream.end_input()
+        await ends_within(26, wire.reading)
+        assert (wire.heard, faults.opened["backup"]) == (wire.said, 0)
+
+
+@regression
+@pytest.mark.parametrize("pause", [0, 1])
+async def test_a_stream_that_stays_open_after_its_last_transcript_is_ended(faults, pause):
+    async with Wire(faults, {"stays_open": True}, PLAIN) as wire:
+        await wire.say("goodbye", pause)
+        wire.stream.end_input()
+        await ends_within(31, wire.reading)
+        assert (wire.heard, wire.changes, faults.opened["backup"]) == (["goodbye"], [], 0)
+        assert faults.still_open == []
+
+
+@pytest.mark.parametrize("seed", range(60))
+async def test_random_faults_lose_and_repeat_no_word(faults, seed):
+    rng = random.Random(seed)
+
+    def habits():
+        timestamps = rng.random() < 0.5
+        return {
+            "latency": rng.choice([0, 0.15, 0.7, 2.5]),
+            "timestamps": timestamps,
+            "interims": rng.random() < 0.5,
+            "words_per_final": rng.choice([4, 100]) if timestamps else 100,
+        }
+
+    phone = Phone(faults, habits(), habits(), habits())
+    set_hedge_delay(phone.adapter, rng.choice([None, 1]))
+
+    async def talk(utterances):
+        for _ in range(utterances):
+            await (phone.cough() if rng.random() < 0.2 else phone.speak(rng.randint(1, 25)))
+            await phone.keep_quiet(rng.choice([0.2, 0.7, 2, 12]))
+
+    async with phone:
+        for _ in range(2):
+            await talk(rng.randint(0, 4))
+            await phone.speak(rng.randint(0, 8))
+            ear = next(ear for ear in phone.ears if ear.connections)
+            fault = rng.choice(["drop", "die", "end", "freeze"])
+            if fault == "freeze":
+                ear.is_frozen = True
+            else:
+                getattr(ear, fault)()
+            await talk(rng.randint(0, 3))
+            await phone.keep_quiet(1)
+            await phone.say(2, pause=45)
+    assert phone.heard == phone.said
+    assert (faults.still_open, other_tasks()) == ([], set())
