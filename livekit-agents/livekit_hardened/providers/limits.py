@@ -28,13 +28,3 @@ BACKGROUND_CLOSE = 60.0
 REALTIME_CLOSE_WAIT = 1.0
 # Upstream's default connection timeout; its realtime adapter takes none.
 REALTIME_START = 10.0
-
-# A streaming STT probe is redialled after these pauses, doubling from the first to the last.
-FIRST_REDIAL, LAST_REDIAL = 1.0, 30.0
-# One that hears only a quiet caller is replaced, so that another call may take the slot.
-STT_PROBE_LIFE = 60.0
-
-# Seconds of audio kept for the next STT: enough for three silent providers at default settings.
-REPLAY_LIMIT = 60.0
-# Between utterances only this much is kept, since a provider reports speech after it has begun.
-REPLAY_LOOK_BACK = 3.0

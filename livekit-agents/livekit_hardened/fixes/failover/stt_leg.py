@@ -131,14 +131,15 @@ class Leg:
         self._pieces.append(_Piece(self._sent, start, end))
 
     def _has_unread(self) -> bool:
-        return not self.stream._input_ch.empty()
-
-    def stalled_since(self) -> float:
-        """The loop time since which it has left audio unread. Infinite if it has left none."""
+        """Each look also notes its progress, which nothing announces."""
         unread = self.stream._input_ch.qsize()
         if unread < self._backlog:
             self.read_at, self._backlog = self._clock(), unread
-        return self.read_at if unread else math.inf
+        return unread > 0
+
+    def stalled_since(self) -> float:
+        """The loop time since which it has left audio unread. Infinite if it has left none."""
+        return self.read_at if self._has_unread() else math.inf
 
     def read_until(self) -> float:
         """By duration, since a stream may have resampled what it holds."""

@@ -21,9 +21,6 @@ LAST_WORDS = 3
 # With no replacement to show that it is dead, a provider is waited for this long.
 GIVE_UP = 12
 
-# A provider that is overtaken this many times in a row is marked down, however briefly it was late.
-LOSSES = 3
-
 # A timer this many seconds late shows that the loop was blocked. Sockets get as long to catch up.
 LOOP_BLOCKED = 0.25
 
@@ -31,5 +28,3 @@ LOOP_BLOCKED = 0.25
 FIRST_REDIAL, LAST_REDIAL = 1.0, 30.0
 # One that hears only a quiet caller is replaced, so that another call may take the slot.
 PROBE_LIFE = 60.0
-# How long a stream that is no longer wanted is waited for, before it is left to close alone.
-CLOSE_WAIT = 0.05

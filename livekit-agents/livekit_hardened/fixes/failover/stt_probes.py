@@ -12,6 +12,7 @@ from livekit.agents.stt import STT, SpeechEventType
 from ...call.tasks import Task
 from ...providers.chores import end_tasks, spawn
 from ...providers.health import Health
+from ...providers.limits import FAILED_CLOSE_WAIT
 from . import stt_limits as limits
 from .stt_leg import Leg
 from .stt_repeats import text_of
@@ -93,7 +94,7 @@ class Probes:
                 self.listening.pop(id(provider), None)
                 reading.cancel()
                 closing = leg.close_in_background(self._health.chores)
-                await asyncio.wait([closing], timeout=limits.CLOSE_WAIT)
+                await asyncio.wait([closing], timeout=FAILED_CLOSE_WAIT)
 
     async def _while_it_reads(self, leg: Leg, reading: Task) -> None:
         while not reading.done():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,7 @@ from ...call.tasks import Task
 from ...patching import Patch, attached, log_own_error
 from ...providers.chores import end_tasks, spawn
 from ...providers.health import Adapters, Health
+from ...providers.limits import FAILED_CLOSE_WAIT
 from ...seams import upstream_is_at_least
 from . import stt_leg, stt_timeline, stt_voice
 from . import stt_limits as limits
@@ -33,8 +34,6 @@ from .stt_repeats import Repeats, text_of
 from .stt_replay import Flush, Span
 
 _caller_of: Callable[[FallbackRecognizeStream], Caller] = attached("caller", Caller)
-# On an adapter, by the provider's id: how many times in a row it has been overtaken.
-_losses_of = attached("stream_losses", lambda _: Counter[int]())
 
 _Type = SpeechEventType
 _KEPT_BACK = (_Type.START_OF_SPEECH, _Type.END_OF_SPEECH, _Type.FINAL_TRANSCRIPT)
@@ -121,7 +120,7 @@ class Failover:
         finally:
             await end_tasks(tasks)
             if self._closing:
-                await asyncio.wait(self._closing, timeout=limits.CLOSE_WAIT)
+                await asyncio.wait(self._closing, timeout=FAILED_CLOSE_WAIT)
 
     # The caller's audio
 
@@ -271,7 +270,7 @@ class Failover:
         """A loser is down if it was silent for its whole timeout, or has lost too often."""
         if self._serving is None:
             return
-        now, losses, first = self._patience.now(), _losses_of(self._adapter), self._serving.leg
+        now, first = self._patience.now(), self._serving.leg
         unanswered = (late.since for late in self._caller.unanswered)
         silent_since = {first.provider: min([first.stalled_since(), *unanswered])}
         silent_since |= {r.leg.provider: r.leg.opened_at for r in self._rivals if r is not winner}
@@ -281,10 +280,12 @@ class Failover:
             winner.leg.provider.label,
             extra={"streamed": True},
         )
-        losses[id(first.provider)] += 1
         for provider, since in silent_since.items():
-            if now - since >= self._patience.timeout or losses[id(provider)] >= limits.LOSSES:
-                self._health.announce(provider, False)
+            witness = self._health.witness(provider, probe=False)
+            if now - since >= self._patience.timeout:
+                witness.failed(for_certain=False)
+            else:
+                witness.lost()
 
     def _dismiss(self, runner: _Runner) -> None:
         if runner is self._serving:
@@ -379,7 +380,7 @@ class Failover:
         if has_words:
             if fresh is not None:
                 runner.repeats.forget()
-            _losses_of(self._adapter).pop(id(leg.provider), None)
+            self._health.witness(leg.provider, probe=False).won()
             self._probes.note_words()
             self._dismiss_rivals()
             self._caller.note_final(leg, text_of(fresh) if fresh else "", place)
