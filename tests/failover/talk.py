@@ -173,6 +173,8 @@ class Microphone(fakes.AudioInput):
 class Phone(Talker):
     """Through a session and its VAD, to an agent that only listens."""
 
+    turn_detection = "vad"
+
     async def __aenter__(self):
         note = self.note
 
@@ -185,7 +187,12 @@ class Phone(Talker):
             async def on_user_turn_completed(self, turn_ctx, new_message):
                 raise StopResponse
 
-        self.session = fakes.offline_session(self.faults, stt=self.adapter, user_away_timeout=None)
+        self.session = fakes.offline_session(
+            self.faults,
+            stt=self.adapter,
+            user_away_timeout=None,
+            turn_handling={"turn_detection": self.turn_detection},
+        )
         microphone = self.session.input.audio = Microphone(self.faults)
         self.push, self.new_agent = microphone.push, lambda: Listener(instructions="")
         await self.session.start(self.new_agent())

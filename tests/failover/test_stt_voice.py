@@ -136,6 +136,19 @@ async def test_a_healthy_primary_causes_no_request_to_a_backup(faults, habits, d
         assert (phone.heard, phone.streams) == (phone.said, [(1, 1), (0, 0)])
 
 
+@pytest.mark.skipif(before("1.8.9"), reason="no provider asks to be flushed yet")
+async def test_a_provider_is_not_late_until_it_has_had_the_flush_that_it_waits_for(faults):
+    phone = phone_with_delay(1, faults, *[{"waits_for_flush": True}] * 2)
+    phone.turn_detection = "manual"
+    async with phone:
+        await phone.say("hello", pause=15)
+        assert (phone.heard, faults.opened["backup"]) == ([], 0)
+        phone.primary.is_frozen = True
+        phone.session.commit_user_turn()
+        await phone.keep_quiet(1.5)
+        assert phone.heard == ["hello"]
+
+
 async def test_speech_that_the_session_withholds_from_the_stt_is_not_owed(faults):
     async with phone_with_delay(1, faults, PLAIN, PLAIN) as phone:
         phone.session.say("word " * 50, allow_interruptions=False)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from livekit.agents import APIError
+from livekit.plugins.faults import speech
 
 from failover.talk import Phone, Wire
 from livekit_hardened import set_hedge_delay
@@ -160,6 +161,30 @@ async def test_a_backup_cannot_replace_audio_that_is_too_long_to_keep(faults):
         wire.stream.end_input()
         await ends_within(26, wire.reading)
         assert (wire.heard, faults.opened["backup"]) == (wire.said, 0)
+
+
+async def test_a_backup_cannot_replace_unread_audio_that_is_too_long_to_keep(faults):
+    faults.delay("primary.connect", 15)
+    async with Wire(faults, PLAIN, PLAIN) as wire:
+        words = [str(number) for number in range(700)]
+        for word in words:
+            wire.push(speech(word))
+        wire.stream.end_input()
+        await ends_within(16, wire.reading)
+        assert (wire.heard, faults.opened["backup"]) == (words, 0)
+
+
+async def test_a_third_provider_gets_no_more_stale_audio_than_the_second(faults):
+    phone = Phone(faults, PLAIN, PLAIN, PLAIN)
+    set_hedge_delay(phone.adapter, float("inf"))
+    async with phone:
+        await phone.cough()
+        await phone.keep_quiet(50)
+        faults.fail("backup.connect", RuntimeError("down"))
+        phone.primary.die()
+        await phone.say("hello", pause=0.5)
+        assert phone.heard == ["hello"]
+        assert phone.ears[2].seconds_sent < 6
 
 
 @regression

@@ -18,7 +18,7 @@ from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
 from ...patching import log_own_error
 from ...settings import logger
 from . import stt_limits as limits
-from .stt_leg import Leg
+from .stt_leg import Leg, needs_flush
 from .stt_owed import Owed
 from .stt_repeats import text_of, words_of
 from .stt_replay import ROUNDING, Span, Tape, length_of
@@ -32,12 +32,12 @@ class Unanswered(NamedTuple):
 
     span: Span
     since: float
-    """The loop time."""
+    """The loop time. Infinite until the session sends the flush that the provider waits for."""
 
 
 class Caller:
     def __init__(self, outer: FallbackRecognizeStream) -> None:
-        self._input = outer._input_ch
+        self._outer = outer
         self._clock = asyncio.get_running_loop().time
         self.tape, self.owed = Tape(), Owed(outer._fallback_adapter._attempt_timeout)
         self.unanswered: list[Unanswered] = []
@@ -45,9 +45,11 @@ class Caller:
         """The loop time of the latest transcript, interim or final, or of the end of the input."""
         self.on_utterance: Callable[[], None] | None = None
         self._has_overflowed = False
+        self._read = 0.0  # the furthest that any provider has read
+        self._flushed = -math.inf
 
     def note_voice(self, is_speaking: bool, event: vad.VADEvent | None) -> None:
-        now = self.tape.end + length_of(self._input._queue)
+        now = self.tape.end + length_of(self._outer._input_ch._queue)
         silence = event.silence_duration if event and not is_speaking else 0.0
         if event is not None:  # at an end too, since the stream may have opened in mid-utterance
             self.owed.voice_began(now - silence - event.speech_duration)
@@ -76,6 +78,13 @@ class Caller:
         self.unanswered.clear()
         self.last_words_at = self._clock()
 
+    def note_flush(self) -> None:
+        self._flushed, now = self.tape.end, self._clock()
+        self.unanswered = [Unanswered(span, min(since, now)) for span, since in self.unanswered]
+
+    def note_reading(self, leg: Leg) -> None:
+        self._read = max(self._read, leg.read_until())
+
     def note_end_of_input(self) -> None:
         self.last_words_at = self._clock()
         owed, tape = self.owed, self.tape
@@ -86,18 +95,19 @@ class Caller:
 
     def wait_afresh(self) -> None:
         """Another provider is serving now, and has only just been given the audio."""
-        self.unanswered = [Unanswered(span, self._clock()) for span, _ in self.unanswered]
+        self.unanswered = [self._from_now(span) for span, _ in self.unanswered]
         self.owed.note_resent(self.tape.end)
 
-    def owed_spans(self, read: float, look_back: float = 0.0) -> list[Span]:
+    def owed_spans(self, look_back: float = 0.0) -> list[Span]:
         try:
-            return self.owed.spans(read, self.tape.end, look_back=look_back)
+            return self.owed.spans(self._read, self.tape.end, look_back=look_back)
         except Exception:
             log_own_error("choosing the audio to replay")
-            return [(read, self.tape.end)]
+            return [(self._read, self.tape.end)]
 
-    def can_replay(self, span: Span) -> bool:
-        return max(span[0], self.owed.settled) >= self.tape.start - ROUNDING
+    def can_replay_from(self, position: float) -> bool:
+        """A rival that had only the end of the audio would replace all of its words."""
+        return max(position, self.owed.settled) >= self.tape.start - ROUNDING
 
     def tidy(self, serving: Leg) -> None:
         tape, read = self.tape, serving.read_until()
@@ -117,4 +127,8 @@ class Caller:
         if span and self.tape.has_sound(
             max(span[0] - limits.SPEECH_TAIL, self.owed.settled), span[1]
         ):
-            self.unanswered.append(Unanswered(span, self._clock()))
+            self.unanswered.append(self._from_now(span))
+
+    def _from_now(self, span: Span) -> Unanswered:
+        is_held = needs_flush(self._outer) and self._flushed <= span[0]
+        return Unanswered(span, math.inf if is_held else self._clock())

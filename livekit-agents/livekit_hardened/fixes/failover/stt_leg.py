@@ -156,9 +156,9 @@ class Leg:
         return min(piece.start + max(0.0, seconds - piece.after), piece.end)
 
     def place_of(self, event: SpeechEvent) -> Span | None:
-        """Where a transcript's words are on the tape. Without timestamps, plugins give 0."""
+        """Where a transcript's words are on the tape. Plugins say "unknown" by 0 or the offset."""
         data, offset = event.alternatives[0], self.stream.start_time_offset
-        if not self._pieces or data.end_time <= offset + ROUNDING:
+        if not (self._pieces and data.end_time and data.end_time > offset + ROUNDING):
             return None
         end = self._position(data.end_time - offset, is_end=True)
         return (self._position(data.start_time - offset) if data.start_time else end), end
@@ -174,7 +174,7 @@ class Leg:
                 start, end = timed.start_time, timed.end_time
                 if is_given(start) and start and start >= offset:
                     timed.start_time = began + self._position(start - offset)
-                if is_given(end) and end > offset:
+                if is_given(end) and end and end > offset:
                     timed.end_time = began + self._position(end - offset, is_end=True)
 
     def on_reconnect(self, resend: Callable[[], None]) -> None:

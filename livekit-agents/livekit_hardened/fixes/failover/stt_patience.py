@@ -32,8 +32,7 @@ class Patience:
         """The utterances to ask a rival about."""
         now, caller = self.now(), self._caller
         overdue = [utterance for utterance in caller.unanswered if self.due(utterance) <= now]
-        # A rival that had only the end of an utterance would replace all of its words.
-        return overdue if overdue and caller.can_replay(overdue[-1].span) else []
+        return overdue if overdue and caller.can_replay_from(overdue[-1].span[0]) else []
 
     def stalls_at(self, leg: Leg) -> float:
         """Not after a short hedge delay, since it reads nothing while it connects."""

@@ -67,7 +67,6 @@ class Failover:
         self._rivals: list[_Runner] = []
         self._live: list[Leg] = []
         self._probes = Probes(health, self._patience.timeout, self._dial_probe)
-        self._read_until = 0.0  # by the last provider that served
         self._failed: set[int] = set()
         self._last_error: Exception | None = None
         self._asked: set[int] = set()  # since the serving provider was last on time
@@ -157,7 +156,10 @@ class Failover:
             leg.send(item)
         for leg in self._probes.listening.values():
             leg.send(item)
-        if tape.end > self._tidy_at and self._serving:  # in batches, since this runs for each frame
+        if type(item) is Flush:
+            self._caller.note_flush()
+            self._changed.set()
+        elif tape.end > self._tidy_at and self._serving:  # in batches: this runs for each frame
             self._tidy_at = tape.end + limits.LOOK_BACK
             try:
                 self._caller.tidy(self._serving.leg)
@@ -174,9 +176,10 @@ class Failover:
 
     def _owed_spans(self) -> list[Span]:
         if self._serving is None:
-            return self._caller.owed_spans(self._read_until)
+            return self._caller.owed_spans()
+        self._caller.note_reading(self._serving.leg)
         # One that has not failed may still be working on what it read.
-        return self._caller.owed_spans(self._serving.leg.read_until(), self._patience.timeout)
+        return self._caller.owed_spans(look_back=self._patience.timeout)
 
     def _go_live(self, runner: _Runner, spans: list[Span]) -> None:
         leg = runner.leg
@@ -200,7 +203,8 @@ class Failover:
         """The plugin is reconnecting, and what its last connection had read is gone with it."""
         leg = runner.leg
         if runner is self._serving:
-            spans = self._caller.owed_spans(leg.read_until())
+            self._caller.note_reading(leg)
+            spans = self._caller.owed_spans()
             leg.rewind(lambda: self._go_live(runner, spans))
             self._owed.note_resent(self._tape.end)
         elif runner in self._rivals:
@@ -289,7 +293,8 @@ class Failover:
 
     def _dismiss(self, runner: _Runner) -> None:
         if runner is self._serving:
-            self._serving, self._read_until = None, runner.leg.read_until()
+            self._serving = None
+            self._caller.note_reading(runner.leg)
         if runner in self._rivals:
             self._rivals.remove(runner)
         if runner.leg in self._live:
@@ -415,6 +420,8 @@ class Failover:
         return now
 
     def _next_to_ask(self, serving: Leg) -> STT[Any] | None:
+        if not self._caller.can_replay_from(serving.read_until()):
+            return None
         asked = {*self._asked, id(serving.provider)}
         others = (provider for provider in self._health.providers if id(provider) not in asked)
         return max(others, key=self._health.available, default=None)
