@@ -13,7 +13,7 @@ FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
 PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|sentry-sdk|uvloop)==',cat) constraints.txt
 # 1.8.9 is the latest release that the official plugins are published for.
-PLUGINS := UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia,elevenlabs
+PLUGINS := UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia,assemblyai,elevenlabs
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning

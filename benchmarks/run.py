@@ -152,10 +152,11 @@ def failover():
             row(f"{kind} adapter, CPU", in_ms(stock, ours), ours / stock, 1.1)
 
 
-def dead_air():
-    def show(seconds):
-        return "never" if seconds == math.inf else f"{seconds:.2f} s"
+def show(seconds):
+    return "never" if seconds == math.inf else f"{seconds:.2f} s"
 
+
+def dead_air():
     with workers("dead_air") as pair:
         for plugin, fault, limit, hedged_limit in [
             ("openai_chat", "silent", 5.2, 1.2),
@@ -175,6 +176,15 @@ def dead_air():
             row(f"healthy {plugins}", "requests to backups, delay of 1 s", asked, 0, "")
 
 
+def stt_dead_air():
+    with workers("stt_dead_air") as pair:
+        stock, ours = ask_both(pair, "extra_silences")
+        hedged = ask(pair[1], "extra_silences 1")
+    for case, seconds in ours.items():
+        row(f"{case} STT", f"stock {show(stock[case])}, fixed {show(seconds)}", seconds, 11, " s")
+        row("  with a hedge delay of 1 s", "", hedged[case], 2, " s")
+
+
 def growth():
     with workers("growth") as (_, ours):
         for name, measure in [
@@ -191,7 +201,7 @@ def growth():
 GROUPS = {
     group.__name__: group for group in (emit, start_up, importing, sessions, failover, growth)
 }
-PLUGIN_GROUPS = {group.__name__: group for group in (dead_air,)}
+PLUGIN_GROUPS = {group.__name__: group for group in (dead_air, stt_dead_air)}
 
 if __name__ == "__main__":
     known = GROUPS | PLUGIN_GROUPS

@@ -93,6 +93,17 @@ class Caller:
         elif not owed.hears_voice:
             self._expect((owed.settled, tape.end))
 
+    def forget_silence(self, ended_by: float) -> None:
+        """While the agent cannot be interrupted, the VAD hears the caller and the STT gets zeros.
+
+        Looking at the audio costs time, so it is left until an utterance has gone unanswered.
+        """
+        self.unanswered = [u for u in self.unanswered if u.since > ended_by or self._has_sound(u)]
+
+    def _has_sound(self, utterance: Unanswered) -> bool:
+        start, end = utterance.span
+        return self.tape.has_sound(max(start - limits.SPEECH_TAIL, self.owed.settled), end)
+
     def wait_afresh(self) -> None:
         """Another provider is serving now, and has only just been given the audio."""
         self.unanswered = [self._from_now(span) for span, _ in self.unanswered]
@@ -109,8 +120,8 @@ class Caller:
         """A rival that had only the end of the audio would replace all of its words."""
         return max(position, self.owed.settled) >= self.tape.start - ROUNDING
 
-    def tidy(self, serving: Leg) -> None:
-        tape, read = self.tape, serving.read_until()
+    def tidy(self, slowest: Leg) -> None:
+        tape, read = self.tape, slowest.read_until()
         is_full = tape.end - tape.start > limits.REPLAY_LIMIT - limits.LOOK_BACK
         if is_full and read < tape.start - ROUNDING and not self._has_overflowed:
             self._has_overflowed = True
@@ -118,15 +129,12 @@ class Caller:
                 "more than %g s of audio is waiting for an STT; a failover loses the oldest",
                 limits.REPLAY_LIMIT,
             )
-        reports_words = serving.provider.capabilities.interim_results
+        reports_words = slowest.provider.capabilities.interim_results
         tape.drop_before(self.owed.tidy(tape.start, read, tape.end, reports_words=reports_words))
         self.unanswered = [late for late in self.unanswered if late.span[1] > tape.start]
 
     def _expect(self, span: Span | None) -> None:
-        # While the agent cannot be interrupted, the VAD hears the caller and the STT gets zeros.
-        if span and self.tape.has_sound(
-            max(span[0] - limits.SPEECH_TAIL, self.owed.settled), span[1]
-        ):
+        if span:
             self.unanswered.append(self._from_now(span))
 
     def _from_now(self, span: Span) -> Unanswered:

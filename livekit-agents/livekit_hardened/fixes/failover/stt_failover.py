@@ -1,7 +1,7 @@
 """Defect: the STT adapter loses the audio that a failed provider had not read, probes it only once,
 waits for ever on a silent one, and leaves probes running after their stream has closed.
 
-Guarantee: see docs/failover.md. Affects: every supported release.
+Guarantee: see docs/failover.md and docs/stt-failover.md. Affects: every supported release.
 """
 
 from __future__ import annotations

@@ -22,6 +22,7 @@ from ...seams import upstream_is_at_least
 from ...settings import logger
 from . import stt_timeline
 from .stt_limits import END_PADDING
+from .stt_repeats import Repeats
 from .stt_replay import ROUNDING, Flush, Span, Tape, length_of
 
 _PIECES = 100  # the latest cuts, which is far more than a provider has transcripts pending for
@@ -56,7 +57,8 @@ class Leg:
         self.provider, self._outer, self._tape = provider, outer, tape
         self.stream = provider.stream(language=outer._language, conn_options=options)
         self._clock = asyncio.get_running_loop().time
-        self.opened_at = self.read_at = self._clock()
+        self.opened_at = self.read_at = self.replayed_at = self._clock()
+        self.repeats = Repeats([])
         self._backlog = 0
         self._start_again()
 
@@ -114,6 +116,7 @@ class Leg:
         self._backlog = self.stream._input_ch.qsize()
 
     def _replay(self, spans: Iterable[Span], until: float) -> list[Any]:
+        self.replayed_at = self._clock()
         sent: list[Any] = []
         for start, end in spans:
             start, end = max(start, self.sent_until), min(end, until)

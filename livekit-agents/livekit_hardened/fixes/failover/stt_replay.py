@@ -59,4 +59,4 @@ class Tape:
 
     def has_sound(self, start: float, end: float) -> bool:
         frames = (item for item in self.cut(start, end)[0] if isinstance(item, rtc.AudioFrame))
-        return any(frame.data.tobytes().strip(b"\0") for frame in frames)
+        return any(data != bytes(len(data)) for data in (frame.data.tobytes() for frame in frames))

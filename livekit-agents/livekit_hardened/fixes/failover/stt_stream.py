@@ -1,7 +1,7 @@
 """A stream of the STT adapter. One provider serves; when it is late, others are asked as well.
 
-No timer ends the serving provider while another might not do better. It is replaced when it fails,
-or when a rival finds words that it has not reported.
+The serving provider is replaced when it fails, or when a rival finds words that it has not
+reported. A timer alone ends it only when there is nobody to take its place.
 """
 
 from __future__ import annotations
@@ -27,11 +27,12 @@ from ...seams import upstream_is_at_least
 from . import stt_leg, stt_timeline, stt_voice
 from . import stt_limits as limits
 from .stt_caller import Caller
-from .stt_leg import Leg, needs_flush
+from .stt_feed import Feed
+from .stt_leg import Leg
 from .stt_patience import Patience
 from .stt_probes import Probes
-from .stt_repeats import Repeats, text_of
-from .stt_replay import Flush, Span
+from .stt_repeats import text_of
+from .stt_replay import Span
 
 _caller_of: Callable[[FallbackRecognizeStream], Caller] = attached("caller", Caller)
 
@@ -47,9 +48,6 @@ class _EndedEarly(APIConnectionError):
 class _Runner:
     leg: Leg
     reader: Task = field(init=False)
-    repeats: Repeats = field(default_factory=lambda: Repeats([]))
-    fed_at: float = 0.0
-    """The loop time at which it was last sent a replay."""
     kept_back: deque[SpeechEvent] = field(default_factory=lambda: deque(maxlen=8))
     """A rival's latest events, which are passed on if it takes over."""
 
@@ -65,7 +63,6 @@ class Failover:
 
         self._serving: _Runner | None = None
         self._rivals: list[_Runner] = []
-        self._live: list[Leg] = []
         self._probes = Probes(health, self._patience.timeout, self._dial_probe)
         self._failed: set[int] = set()
         self._last_error: Exception | None = None
@@ -74,11 +71,11 @@ class Failover:
         self._closing: set[Task] = set()
         self._changed = asyncio.Event()
         self._is_finished = False
-        self._tidy_at = 0.0
+        self._feed = Feed(outer, self._caller, self._probes.listening.values(), self._changed.set)
 
     async def run(self) -> None:
-        self._caller.on_utterance = self._end_utterance
-        pump = spawn(self._pump(), name := "input of the STT fallback adapter")
+        self._caller.on_utterance = self._feed.end_utterance
+        pump = spawn(self._feed.pump(), name := "input of the STT fallback adapter")
         try:
             while not self._is_finished and (serving := await self._find_serving()):
                 self._changed.clear()
@@ -121,59 +118,6 @@ class Failover:
             if self._closing:
                 await asyncio.wait(self._closing, timeout=FAILED_CLOSE_WAIT)
 
-    # The caller's audio
-
-    async def _pump(self) -> None:
-        channel: Any = self._outer._input_ch
-        # From 1.9.0 the channel starts the stream's timeline when its first frame is read.
-        async for item in channel:
-            if not self._tape.end and upstream_is_at_least("1.9.0"):
-                for leg in self._live:
-                    stt_timeline.join(self._outer, leg.stream, replayed=0.0)
-            self._feed(item)
-            if self._tape.end:
-                break
-        while not channel.empty():
-            self._feed(channel.recv_nowait())
-        channel.send_nowait = self._feed  # straight through: waking this task costs more per frame
-        try:
-            await anext(channel, None)  # so this returns only when the input ends
-        finally:
-            del channel.send_nowait
-        self._tape.input_ended = True
-        for leg in self._live:
-            leg.end_input()
-        self._changed.set()
-        try:
-            self._caller.note_end_of_input()
-        except Exception:
-            log_own_error("ending an STT's input")
-
-    def _feed(self, item: Any) -> None:
-        tape = self._tape
-        tape.push(item)
-        for leg in self._live:
-            leg.send(item)
-        for leg in self._probes.listening.values():
-            leg.send(item)
-        if type(item) is Flush:
-            self._caller.note_flush()
-            self._changed.set()
-        elif tape.end > self._tidy_at and self._serving:  # in batches: this runs for each frame
-            self._tidy_at = tape.end + limits.LOOK_BACK
-            try:
-                self._caller.tidy(self._serving.leg)
-            except Exception:
-                log_own_error("trimming an STT's audio")
-
-    def _end_utterance(self) -> None:
-        # The session flushes only if the adapter says that it needs it.
-        for leg in self._live:
-            if needs_flush(leg.stream) and not needs_flush(self._outer):
-                leg.send(Flush())
-        if self._caller.unanswered:
-            self._changed.set()
-
     def _owed_spans(self) -> list[Span]:
         if self._serving is None:
             return self._caller.owed_spans()
@@ -181,36 +125,16 @@ class Failover:
         # One that has not failed may still be working on what it read.
         return self._caller.owed_spans(look_back=self._patience.timeout)
 
-    def _go_live(self, runner: _Runner, spans: list[Span]) -> None:
-        leg = runner.leg
-        if not leg.is_live:
-            self._begin_replay(runner, spans)
-            leg.catch_up(spans)
-            is_waiting = self._caller.unanswered and not self._owed.caller_is_speaking
-            if is_waiting and not self._tape.input_ended and needs_flush(leg.stream):
-                leg.send(Flush())
-        if leg not in self._live:
-            self._live.append(leg)
-
-    def _begin_replay(self, runner: _Runner, spans: list[Span]) -> None:
-        runner.fed_at = self._loop.time()
-        if not runner.leg.sent_until:
-            runner.repeats = Repeats(self._owed.reported_words())
-            first = self._tape.start_of_frame_at(spans[0][0]) if spans else self._tape.end
-            stt_timeline.join(self._outer, runner.leg.stream, replayed=self._tape.end - first)
-
     def _resend(self, runner: _Runner) -> None:
         """The plugin is reconnecting, and what its last connection had read is gone with it."""
         leg = runner.leg
         if runner is self._serving:
             self._caller.note_reading(leg)
-            spans = self._caller.owed_spans()
-            leg.rewind(lambda: self._go_live(runner, spans))
+            leg.rewind(lambda: self._feed.start(leg, self._caller.owed_spans()))
             self._owed.note_resent(self._tape.end)
         elif runner in self._rivals:
-            if leg in self._live:
-                self._live.remove(leg)
-            leg.rewind(lambda: self._feed_rival(runner))
+            self._feed.stop(leg)
+            leg.rewind(lambda: self._feed_rival(leg))
 
     # Who serves
 
@@ -263,7 +187,7 @@ class Failover:
             leg.stream._on_provider_progress = outer._mark_provider_progress
         if upstream_is_at_least("1.9.0"):
             outer._main_stream = leg.stream  # type: ignore[attr-defined, unused-ignore]
-        self._go_live(runner, spans)
+        self._feed.start(leg, spans)
         self._caller.wait_afresh()
         self._probes.probe_all_but(leg.provider)
         while runner.kept_back:
@@ -275,8 +199,8 @@ class Failover:
         if self._serving is None:
             return
         now, first = self._patience.now(), self._serving.leg
-        unanswered = (late.since for late in self._caller.unanswered)
-        silent_since = {first.provider: min([first.stalled_since(), *unanswered])}
+        latest = (utterance.since for utterance in self._patience.overdue()[-1:])
+        silent_since = {first.provider: min([first.stalled_since(), *latest])}
         silent_since |= {r.leg.provider: r.leg.opened_at for r in self._rivals if r is not winner}
         upstream_logger.warning(
             "%s missed words that %s found, switching to it",
@@ -297,8 +221,7 @@ class Failover:
             self._caller.note_reading(runner.leg)
         if runner in self._rivals:
             self._rivals.remove(runner)
-        if runner.leg in self._live:
-            self._live.remove(runner.leg)
+        self._feed.stop(runner.leg)
         if runner.reader is not asyncio.current_task():
             runner.reader.cancel()
         self._closing.add(closing := runner.leg.close_in_background(self._health.chores))
@@ -369,14 +292,14 @@ class Failover:
         leg = runner.leg
         place = leg.place_of(event) if has_words else None
         leg.correct_times(event)
-        if self._loop.time() > runner.fed_at + limits.SECOND_OPINION * self._patience.timeout:
-            runner.repeats.forget()
-        fresh = runner.repeats.remove(event)
+        if self._loop.time() > leg.replayed_at + limits.SECOND_OPINION * self._patience.timeout:
+            leg.repeats.forget()
+        fresh = leg.repeats.remove(event)
 
         if runner is not self._serving:
             if fresh is None or fresh.type not in _KEPT_BACK:
                 return None
-            if not has_words or runner.repeats.might_explain(fresh):
+            if not has_words or leg.repeats.might_explain(fresh):
                 runner.kept_back.append(fresh)
                 return None
             self._judge_losers(runner)
@@ -384,7 +307,7 @@ class Failover:
 
         if has_words:
             if fresh is not None:
-                runner.repeats.forget()
+                leg.repeats.forget()
             self._health.witness(leg.provider, probe=False).won()
             self._probes.note_words()
             self._dismiss_rivals()
@@ -398,7 +321,9 @@ class Failover:
     async def _review(self, serving: _Runner) -> float:
         """Do what is due, and return the loop time at which to look again."""
         patience, leg = self._patience, serving.leg
-        if (now := patience.now()) >= patience.gives_up_at(leg):
+        now = patience.now()
+        self._caller.forget_silence(ended_by=now - min(patience.delay, patience.timeout))
+        if now >= patience.gives_up_at(leg):
             if patience.has_left_work_undone(leg):
                 self._fail(serving, APITimeoutError("it was silent for too long"))
             else:
@@ -409,7 +334,7 @@ class Failover:
             return patience.next_look(leg)
 
         for rival in self._rivals:
-            self._feed_rival(rival)
+            self._feed_rival(rival.leg)
         if (provider := self._next_to_ask(leg)) is None:
             return min(self._end_if_only_noise(leg), patience.next_look(leg))
         if now < self._ask_next_at:
@@ -428,26 +353,21 @@ class Failover:
 
     def _enlist(self, runner: _Runner) -> None:
         self._rivals.append(runner)
-        self._feed_rival(runner)
+        self._feed_rival(runner.leg)
 
-    def _feed_rival(self, rival: _Runner) -> None:
-        """It gets only what is overdue, so that it cannot win by being quicker with later words."""
-        overdue = [utterance.span for utterance in self._patience.overdue()]
+    def _feed_rival(self, leg: Leg) -> None:
         if self._serving and self._patience.is_stalled(self._serving.leg):
-            self._go_live(rival, self._owed_spans())
-        elif overdue and not rival.leg.is_live and overdue[-1][1] > rival.leg.sent_until:
-            spans = self._owed_spans()
-            spans += [(max(start, self._owed.settled), end) for start, end in overdue]
-            spans.sort()
-            self._begin_replay(rival, spans)
-            rival.leg.send_utterance(spans, until=overdue[-1][1])
+            self._feed.start(leg, self._owed_spans())
+        else:
+            overdue = [utterance.span for utterance in self._patience.overdue()]
+            self._feed.send_overdue(leg, self._owed_spans(), overdue)
 
     def _end_if_only_noise(self, serving: Leg) -> float:
         """Everybody has been asked. If nobody finds words, there were none."""
         patience, overdue = self._patience, self._patience.overdue()
         if not overdue or patience.is_stalled(serving) or self._tape.input_ended:
             return math.inf
-        asked_at = max([patience.due(overdue[-1]), *(rival.fed_at for rival in self._rivals)])
+        asked_at = max([patience.due(overdue[-1]), *(r.leg.replayed_at for r in self._rivals)])
         if patience.now() < (ends := asked_at + limits.SECOND_OPINION * patience.timeout):
             return ends
         del self._caller.unanswered[: len(overdue)]
