@@ -3,6 +3,7 @@ clock, with the official plugins at their defaults and stand-in servers.
 """
 
 import asyncio
+import gc
 import math
 
 from livekit.plugins.faults import run
@@ -13,11 +14,7 @@ QUESTION = "my balance please"
 PATIENCE = 120  # longer than any plugin takes to notice a dead socket
 
 
-async def extra_silence(plugin, fault, hedge_delay):
-    """Seconds by which the reply begins later than in a healthy turn of the same session.
-
-    Infinite unless the reply is to the caller's own words.
-    """
+async def measure(plugin, fault, hedge_delay, results):
     async with SttCall(plugin, hedge_delay) as call:
         await call.start()
         healthy = min([await call.ask(QUESTION) for _ in range(2)])
@@ -26,16 +23,21 @@ async def extra_silence(plugin, fault, hedge_delay):
         silence = await call.ask(QUESTION, PATIENCE)
         assert call.primary.hits[fault]
         has_words = call.heard[2:] == [f"{QUESTION}, heard by backup"]
-        return silence - healthy if has_words else math.inf
+        results[plugin, fault] = silence - healthy if has_words else math.inf
 
 
 def extra_silences(hedge_delay=None):
-    """For each plugin and fault, all at once."""
-    cases = [(plugin, fault) for plugin in STTS for fault in ("frozen", "silent")]
+    """For each plugin and fault at once: how much later the reply begins than in a healthy turn of
+    the same session. Infinite unless the reply is to the caller's own words.
+    """
+    cases, results = [(plugin, fault) for plugin in STTS for fault in ("frozen", "silent")], {}
 
     async def main():
         delay = hedge_delay and float(hedge_delay)
-        seconds = await asyncio.gather(*(extra_silence(*case, delay) for case in cases))
-        return dict(zip(map(", ".join, cases), seconds, strict=True))
+        calls = [asyncio.create_task(measure(*case, delay, results)) for case in cases]
+        ended, _ = await asyncio.wait(calls, timeout=PATIENCE + 30)  # stock's close has no bound
+        await asyncio.gather(*ended)
 
-    return run(main(), virtual_time=False)
+    gc.freeze()
+    run(main(), virtual_time=False)
+    return {", ".join(case): results[case] for case in cases}
