@@ -126,8 +126,19 @@ def _text_of(function: Any) -> str:
 
 
 def _function(owner: Any, name: str) -> Any:
-    """Upstream's own, under its decorators and our wrappers."""
-    return inspect.unwrap(getattr(owner, name, lambda: None))
+    """Upstream's own, under its decorators, our wrappers and those of instrumentation."""
+    function = inspect.unwrap(getattr(owner, name, lambda: None))
+    if not str(getattr(function, "__module__", "")).startswith("livekit."):
+        # A wrapper that does not say what it wraps still holds it.
+        for cell in getattr(function, "__closure__", None) or ():
+            if getattr(cell.cell_contents, "__name__", None) == name:
+                return inspect.unwrap(cell.cell_contents)
+    return function
+
+
+def code_of(owner: Any, name: str) -> CodeType:
+    code: CodeType = _function(owner, name).__code__
+    return code
 
 
 def _has(owner: Any, name: str) -> bool:
@@ -138,9 +149,9 @@ def _has(owner: Any, name: str) -> bool:
 
 def _methods(owner: Any) -> Iterator[CodeType]:
     for cls in getattr(owner, "__mro__", ()):
-        for member in vars(cls).values():
-            if inspect.isfunction(member):
-                yield inspect.unwrap(member).__code__
+        for name, member in vars(cls).items():
+            if inspect.isfunction(member) and inspect.isfunction(own := _function(cls, name)):
+                yield own.__code__
 
 
 @functools.cache

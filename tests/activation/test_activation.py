@@ -1,12 +1,16 @@
 """The fixes reach every process, and no set-up problem breaks the import."""
 
+import asyncio
 import json
 import textwrap
+from unittest import mock
 
 import pytest
 
 from support import ROOT, before, python
 
+# A failure in mid-reply is reported by `tts_failover`, which one run below disables.
+QUICK_AND_OWN = "not random and not failure_in_mid_reply and not cut_short"
 ORDERED = """
 def fixed():
     from livekit import rtc
@@ -100,7 +104,7 @@ def test_status_command():
 )
 def test_fixes_that_share_seams_work_without_one_another(disabled, tests):
     paths = [ROOT / "tests" / name for name in tests.split()]
-    result = python("-m", "pytest", "-q", "-k", "not random", *paths, cwd=ROOT, DISABLE=disabled)
+    result = python("-m", "pytest", "-q", "-k", QUICK_AND_OWN, *paths, cwd=ROOT, DISABLE=disabled)
     assert result.returncode == 0, result.stdout
 
 
@@ -160,3 +164,27 @@ def test_strict_mode_refuses_a_changed_upstream(newest_tested):
     result = run(NO_HOOK, CHANGED_UPSTREAM.replace("1.6.3", newest_tested), STRICT="1")
     assert "HardeningError" in result.stderr
     assert "untouched" not in result.stdout
+
+
+def test_a_method_that_instrumentation_has_wrapped_first_is_still_recognised():
+    program = """
+        import livekit_hardened
+        from livekit.agents import AgentSession
+
+        def instrument(original):
+            async def traced(self, *args, **kwargs):
+                return await original(self, *args, **kwargs)
+            return traced
+
+        AgentSession.start = instrument(AgentSession.start)
+        livekit_hardened.install()
+        print([f.reason for f in livekit_hardened.status() if f.needed and f.state != "active"])
+    """
+    assert run(NO_HOOK, program).stdout.strip() == "[]"
+
+
+def test_asyncio_can_be_mocked_through_one_of_upstreams_modules():
+    real = asyncio.sleep
+    with mock.patch("livekit.agents.voice.agent_activity.asyncio.sleep") as fake:
+        assert asyncio.sleep is fake
+    assert asyncio.sleep is real

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import math
 
@@ -12,7 +13,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
-from support import ends_within, events, now, other_tasks, our_logs, python, reached, settle
+from support import before, ends_within, events, now, other_tasks, our_logs, python, reached, settle
 from teardown.contract import BOUND, closes_in_time, late_work_ends
 from teardown.sites import Caller, CustomNodes, Phone, calls
 
@@ -108,8 +109,10 @@ async def test_until_then_the_history_and_the_report_say_that_it_is_running(faul
     assert (step.outcome, step.pending, step.location.function) == ("running", True, "charge")
     assert (close_report(session).complete, faults.still_open) == (False, ["crm"])
 
-    await ends_within(0.01, session.aclose())  # no retry touches it
-    await late_work_ends(session)
+    for _ in range(4):  # each retry leaves it alone, and waits for it within `close`
+        await ends_within(5.01, session.aclose())
+    assert close_report(session).complete
+    assert [output.output for output in executed[-1].function_call_outputs] == ["Paid."]
     assert outputs(session.history) == [("Paid.", False)]
     assert [(r.levelname, r.getMessage().split(":")[0]) for r in our_logs(caplog)] == [
         ("WARNING", "session close was degraded"),
@@ -323,17 +326,140 @@ async def test_a_stream_that_a_hook_opens_for_a_task_is_that_tasks(faults, adapt
     assert (faults.still_open, close_report(phone.session).degraded) == ([], False)
 
 
-async def test_a_restart_keeps_the_toolsets_that_late_work_held_open(faults):
+async def test_a_restart_waits_for_late_work(faults):
     phone = Phone(faults)
     faults.delay("agent.on_exit", 40, times=1)
     await phone.start()
     await closes_in_time(phone.session)
-    await ends_within(1, phone.session.start(phone.agent))
-    await settle(30)
+    await ends_within(20, phone.session.start(phone.agent))
+    assert now() >= 40
     assert {"agent_tools", "session_tools"} <= set(faults.still_open)
-    assert (await phone.session.generate_reply(user_input="hello")).chat_items
     await ends_within(BOUND, phone.session.aclose())
     assert faults.still_open == []
+
+
+async def test_an_agent_and_its_toolset_can_serve_the_next_call_meanwhile(faults):
+    @dataclasses.dataclass(init=False)  # which makes it unhashable
+    class Saving(Caller):
+        async def on_exit(self):
+            await settle(30)
+            saved_for.append(self.session.userdata)
+
+    agent, saved_for = Saving(faults), []
+    first, second = (offline_session(faults, userdata=name) for name in ("Alice", "Bob"))
+    await first.start(agent)
+    await closes_in_time(first)
+    await second.start(agent)
+    await late_work_ends(first)
+    assert (saved_for, faults.visits("agent_tools.close")) == (["Alice"], 0)
+
+
+async def test_a_late_tool_can_make_the_calls_that_it_could_on_stock(faults):
+    async def body(context):
+        await settle(25)
+        context.disallow_interruptions()
+        context.session.clear_user_turn()
+        await context.session.commit_user_turn()
+        return (await context.session.llm.chat(chat_ctx=llm.ChatContext()).collect()).text
+
+    session = await charging(faults, body)
+    await closes_in_time(session, drain=True)
+    used = events(session, "metrics_collected")
+    await late_work_ends(session)
+    assert outputs(session.history) == [("All right then.", False)]
+    assert [event.metrics.type for event in used] == ["llm_metrics"]
+
+
+async def test_a_nested_tasks_late_tool_completes_it_before_the_parent_exits(faults):
+    order = []
+
+    class CollectCard(AgentTask):
+        async def on_enter(self):
+            self.session.generate_reply(user_input="4111")
+
+        @function_tool
+        async def verify(self):
+            """Verify the card."""
+            await faults.at("verify")
+            order.append(await asyncio.sleep(30, "verified"))
+            self.complete("4111")
+
+    async def body(_):
+        model = fakes.LLM(faults, [ToolCall("verify")])
+        return f"Paid with {await CollectCard(instructions='', llm=model)}."
+
+    session = await charging(faults, body)
+    await reached(faults, "verify")
+    teller = session.current_agent._old_agent
+
+    class Saving(Agent):
+        async def on_exit(self):
+            order.append("on_exit")
+
+    teller.__class__ = Saving
+    await closes_in_time(session, drain=True)
+    await late_work_ends(session)
+    if not before("1.8.9"):  # older releases cancel the task at once
+        assert ("Paid with 4111.", False) in outputs(session.history)
+    assert order == ["verified", "on_exit"]
+    assert (faults.still_open, other_tasks()) == ([], set())
+
+
+async def test_the_sessions_toolsets_outlast_the_agents(faults):
+    phone, open_then = Phone(faults), []
+
+    async def save_notes():
+        await settle(30)
+        open_then.extend(faults.still_open)
+
+    faults.call("agent_tools.close", save_notes)
+    await phone.start()
+    await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
+    assert ("session_tools" in open_then, faults.still_open) == (True, [])
+
+
+async def test_a_toolset_with_an_aclose_of_its_own_stays_open_too(faults):
+    session = await charging(faults, takes(40))
+    crm = session.current_agent.tools[-1]
+    crm.aclose = crm.aclose
+    await closes_in_time(session)
+    assert faults.still_open == ["crm"]
+    await late_work_ends(session)
+    assert faults.still_open == []
+
+
+@pytest.mark.parametrize("node", ["tts_node", "transcription_node", "say"])
+async def test_the_other_nodes_run_on_too(faults, node):
+    finished = []
+
+    async def work_after(source):
+        async for item in source:
+            yield item
+        finished.append(await asyncio.sleep(30, node))
+
+    async def words():
+        yield "One moment."
+
+    agent, session = Agent(instructions=""), offline_session(faults)
+    if node != "say":
+        setattr(agent, node, lambda *args: work_after(getattr(Agent.default, node)(agent, *args)))
+    await session.start(agent)
+    session.say(work_after(words()) if node == "say" else "One moment.")
+    await closes_in_time(session, drain=True)
+    await late_work_ends(session)
+    assert (finished, faults.still_open, other_tasks()) == ([node], [], set())
+
+
+def test_the_faults_plugins_run_keeps_its_timeout(faults):
+    async def main():
+        session = await charging(faults, takes(1e6))
+        set_teardown_budget(session, TeardownBudget(finish=math.inf))
+        await session.aclose()
+        await asyncio.Event().wait()
+
+    with pytest.raises(TimeoutError):
+        fakes.run(main(), timeout=30)
 
 
 SCRIPT = """

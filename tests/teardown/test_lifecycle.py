@@ -198,7 +198,7 @@ async def test_start_during_a_close_waits_for_it(faults):
     phone = await stuck_in_a_tool(faults)
     phone.session.shutdown()
     await settle()
-    await ends_within(BOUND, phone.session.start(Caller(faults, "next")))
+    await ends_within(61, phone.session.start(Caller(faults, "next")))
     assert len(phone.closes) == 1
     assert close_report(phone.session).forced
     await phone.session.generate_reply(user_input="hello")

@@ -83,7 +83,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
             but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel", "_wait_briefly"),
         ),
         *functions_of(late.LateWork, but=("_run",)),
-        *functions_of(tool_results.RunningTool, but=("_record",)),
+        *functions_of(tool_results.RunningTool, but=("_record", "_announce")),
         *functions_of(timing.Timing),
         *functions_of(tasks.Tasks, but=("__init__", "disown", "helpers_of")),
         *functions_of(
@@ -101,9 +101,25 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
         ),
         *functions_of(
             activities,
-            but=("plan", "awaits_result", "unfinished", "tools_of_open_toolsets", "finish"),
+            but=(
+                "plan",
+                "awaits_result",
+                "agent_of",
+                "unfinished",
+                "tools_of_open_toolsets",
+                "finish",
+            ),
         ),
-        *functions_of(resources, but=("plan", "detach_io", "watch_activity")),
+        *functions_of(
+            resources,
+            but=(
+                "plan",
+                "detach_io",
+                "note_toolsets_in_use",
+                "set_up_since_close",
+                "watch_activity",
+            ),
+        ),
     ],
 )
 async def test_any_function_of_a_forced_close_that_raises_once(

@@ -61,10 +61,6 @@ class Call:
         self._on_work_limit: Callable[[], object] | None = None
         self._on_limit: Callable[[], object] | None = None
         earlier = previous.report() if previous else None
-        self.earlier: list[Call] = (
-            [c for c in (*previous.earlier, previous) if c.late_work] if previous else []
-        )
-        """The session's calls before a restart whose late work was still running."""
         self._report: Callable[[], CloseReport | None] = lambda: earlier
 
     @property

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-import inspect
 import sys
 from collections.abc import Coroutine
 from types import FrameType, ModuleType
@@ -21,7 +20,7 @@ from livekit.agents.voice.audio_recognition import AudioRecognition, _STTPipelin
 from livekit.agents.voice.tool_executor import _ToolExecutor
 
 from ..patching import Original, Patch, log_own_error
-from ..seams import source_of, upstream_is_at_least
+from ..seams import code_of, source_of, upstream_is_at_least
 from .call import Call, call_for_start, call_of
 from .tasks import Role, Task, current_claim, served_task
 
@@ -56,7 +55,7 @@ _ROLES = {
     "_realtime_generation_task_impl": Role.SPEECH,
 }
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
-_LLM_NODE = "_llm_inference_task"
+_NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 
@@ -161,16 +160,24 @@ class _Asyncio:
     """
 
     def __init__(self, role: Role | None) -> None:
-        self._role = role
-        self._helper = role is Role.BACKGROUND  # what a node or a tool starts for itself
+        # A background task of theirs is one that a node or a tool starts for itself.
+        vars(self).update(_role=role, _helper=role is Role.BACKGROUND)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(asyncio, name)
 
+    # For `mock.patch("livekit.agents.voice.agent_activity.asyncio.sleep")` and its like.
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(asyncio, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(asyncio, name)
+
     def create_task(self, coro: Any, **options: Any) -> Task:
         role = self._role
-        if role is Role.SPEECH and getattr(coro, "__name__", None) == _LLM_NODE:
-            role = Role.LLM_NODE
+        if role is Role.SPEECH and getattr(coro, "__name__", None) in _NODES:
+            role = Role.NODE
         adoption = _adoption(role or sys._getframe(1), options.get("name"))
         return spawn_for(adoption, coro, helper=self._helper, **options)
 
@@ -237,10 +244,10 @@ def _check_creators(patch: Patch) -> None:
         (_ToolExecutor, "execute", _TOOL),
         (Agent.default, "stt_node"),
         (Agent.default, "tts_node"),
-        (generation, "perform_llm_inference", _LLM_NODE),
-        (generation, "perform_tts_inference"),
+        (generation, "perform_llm_inference", _NODES[0]),
+        (generation, "perform_tts_inference", _NODES[1]),
         (generation, "perform_audio_forwarding"),
-        (generation, "perform_text_forwarding"),
+        (generation, "perform_text_forwarding", _NODES[2]),
         (generation, "perform_tool_executions"),
         (generation, "_execute_tools_task"),
     ):
@@ -248,7 +255,7 @@ def _check_creators(patch: Patch) -> None:
     patch.says(AudioRecognition, f"{private}update_stt", "asyncio.create_task(", times=3)
     patch.says(AudioRecognition, f"{private}update_vad", "asyncio.create_task(", times=2)
     patch.calls(AgentActivity, "_create_speech_task", ..., speech_handle=...)
-    names = inspect.unwrap(AgentSession.start).__code__.co_consts
+    names = code_of(AgentSession, "start").co_consts
     patch.check(set(_FORWARDERS) <= set(map(str, names)), "start() has renamed its input tasks")
     patch.uses(AgentActivity, "_setup_toolsets", "asyncio", "gather")
     patch.uses(AgentActivity, "drain", "_create_speech_task", _ON_EXIT)

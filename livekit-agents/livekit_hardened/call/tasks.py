@@ -25,8 +25,8 @@ class Role(enum.IntEnum):
     """Runs a tool or hook of the application's."""
     RELAY = enum.auto()
     """Runs a reply, a handoff or a start, by waiting for other tasks. It writes the history."""
-    LLM_NODE = enum.auto()
-    """Runs `llm_node`, which may be running tools of its own. A forced close treats it as work."""
+    NODE = enum.auto()
+    """Runs a node or a `say()` generator, which may do more than speak."""
     SPEECH = enum.auto()
     """Produces or plays a reply, so it can hold the close up."""
     BACKGROUND = enum.auto()
@@ -113,8 +113,8 @@ class Tasks:
     ) -> None:
         self._has_time, self._may_release_late = has_time, may_release_late
 
-    def count_llm_nodes_as_work(self) -> None:
-        for task in self.alive(Role.LLM_NODE):
+    def count_nodes_as_work(self) -> None:
+        for task in self.alive(Role.NODE):
             if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
                 claim.role = Role.WORK
 
@@ -140,7 +140,7 @@ class Tasks:
             return True
         if releasing := [s for s in self._ledger.steps if s.task is task and s.release]:
             return all(self._may_release_late(step.target) for step in releasing)
-        is_node = claim.role in (Role.LLM_NODE, Role.SPEECH, Role.BACKGROUND) and claim.name is None
+        is_node = claim.role in (Role.NODE, Role.SPEECH, Role.BACKGROUND) and claim.name is None
         return is_node and claim.cancelled
 
     def report_running(self, task: Task) -> list[Step]:

@@ -22,7 +22,6 @@ from . import exiting, supervisor
 from .shutdown import Shutdown, in_sequence
 
 _shutdown = Slot[Shutdown]("shutdown")  # on the job's runner, and on its context
-_CLOSE_TIMEOUT = upstream._SESSION_ACLOSE_TIMEOUT
 
 
 async def _entrypoint(
@@ -90,7 +89,7 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
 
 async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> None:
     if shutdown := in_sequence.get():
-        await shutdown.close_sessions(_CLOSE_TIMEOUT)
+        await shutdown.close_sessions(upstream._SESSION_ACLOSE_TIMEOUT)
     else:
         await original(self, *args, **kw)
 
@@ -164,8 +163,7 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 def plan(patch: Patch) -> None:
     runner = upstream._JobProc
     patch.assign(logger, "filters", [*logger.filters, _name_the_job])
-    # We keep to it ourselves: upstream's timer would cut late work off just as it is cancelled.
-    patch.assign(upstream, "_SESSION_ACLOSE_TIMEOUT", None)
+    patch.require(upstream, "_SESSION_ACLOSE_TIMEOUT")
     patch.uses(runner, None, "_SESSION_ACLOSE_TIMEOUT", "wait_for")
     patch.calls(upstream._ShutdownInfo, "__init__", user_initiated=..., reason=...)
     patch.require(runner, "_job_entrypoint_fnc", "_session_end_fnc", "_session_end_timeout")

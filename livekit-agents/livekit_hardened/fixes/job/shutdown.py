@@ -87,7 +87,13 @@ class Shutdown:
             if call := call_of(session):
                 budget = teardown_budget(session)
                 call.finish_by(began + budget.drain + budget.close)
-        await self._wait_for_late_work(began, timeout)
+        try:
+            await self._wait_for_late_work(began, timeout)
+        except asyncio.CancelledError:
+            # Upstream's own timeout. What has just been cancelled must still unwind.
+            if self._loop.time() >= ends:
+                await self._wait_for_late_work(began, timeout)
+            raise
 
     async def _wait_for_late_work(self, began: float, timeout: float) -> None:
         calls = self._calls()
@@ -197,8 +203,7 @@ class Shutdown:
         return self._hurried_at + share * self._window if share < math.inf else math.inf
 
     def _calls(self) -> list[Call]:
-        latest = filter(None, map(call_of, self.sessions))
-        return [each for call in latest for each in (*call.earlier, call)]
+        return list(filter(None, map(call_of, self.sessions)))
 
     def _limit_sessions(self, limit: float) -> None:
         for call in self._calls():

@@ -13,6 +13,7 @@ from . import (
     after_close,
     guards,
     lifecycle,
+    nested,
     playout,
     releases,
     resources,
@@ -24,5 +25,5 @@ from . import (
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     closing = lifecycle, guards, activities, resources, releases, streams, playout
-    for part in (*closing, after_close, tool_results):
+    for part in (*closing, after_close, nested, tool_results):
         part.plan(patch)

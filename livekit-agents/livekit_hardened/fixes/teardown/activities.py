@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import asyncio
 
-from livekit.agents import AgentSession, AgentTask
+from livekit.agents import Agent, AgentSession, AgentTask
 from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent import _ActivityTaskInfo, _get_activity_task_info
-from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.agent_activity import AgentActivity, _AgentActivityContextVar
 from livekit.agents.voice.audio_recognition import AudioRecognition
 from livekit.agents.voice.tool_executor import _RunningTask, _RunningTasks
 
+from ...aio import waits
 from ...call.call import Call
 from ...call.tasks import Role, Task, claim_of
 from ...patching import Patch
 from ...seams import upstream_is_at_least
 from .releases import release_if_due
 from .resources import watch_activity
+
+
+def agent_of(task: Task) -> Agent | None:
+    """Whose tool or hook this waiting task runs."""
+    context = waits.context_of(task)
+    activity = context.get(_AgentActivityContextVar) if context else None
+    return activity.agent if activity else None
 
 
 def awaits_result(activity: AgentActivity) -> bool:

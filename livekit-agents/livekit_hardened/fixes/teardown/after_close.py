@@ -6,9 +6,11 @@ On stock the close would still be waiting for it, so none of these would raise.
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 from typing import Any
 
-from livekit.agents import Agent, AgentSession
+from livekit.agents import Agent, AgentSession, RunContext, llm, stt, tts
 from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity, _AgentActivityContextVar
 from livekit.agents.voice.room_io import RoomIO
@@ -26,33 +28,58 @@ class Overtaken(asyncio.CancelledError):
 
 
 def keep_usable(call: Call, until: Task) -> None:
-    agents = {activity.agent: activity for activity in call.activities}
-    for agent, activity in agents.items():
-        _closed_activity.set(agent, activity)
+    undo = contextlib.ExitStack()
+    until.add_done_callback(lambda _: undo.close())
+    for activity in call.activities:
+        _closed_activity.set(activity.agent, activity)
+        undo.callback(_forget, activity)
+        count = functools.partial(_count_usage, activity)
+        for provider in (activity.llm, activity.stt, activity.tts):
+            if isinstance(provider, (llm.LLM, stt.STT, tts.TTS)):
+                provider.on("metrics_collected", count)
+                undo.callback(provider.off, "metrics_collected", count)
     if room := call.session._room_io:
         _closed_room.set(call.session, room)
+        undo.callback(_closed_room.clear, call.session)
 
-    def forget(_: Task) -> None:
-        for agent, activity in agents.items():
-            if _closed_activity.get(agent) is activity:
-                _closed_activity.clear(agent)
-        if _closed_room.get(call.session) is room:
-            _closed_room.clear(call.session)
 
-    until.add_done_callback(forget)
+def _forget(activity: AgentActivity) -> None:
+    if _closed_activity.get(activity.agent) is activity:
+        _closed_activity.clear(activity.agent)
+
+
+def _count_usage(activity: AgentActivity, metrics: Any) -> None:
+    """Upstream stopped listening when it closed the activity."""
+    if activity._closed and _AgentActivityContextVar.get(None) is activity:
+        activity._on_metrics_collected(metrics)
+
+
+def _late_activity() -> AgentActivity | None:
+    """Set if late work is asking, itself or through a task or thread."""
+    own = _AgentActivityContextVar.get(None)
+    return own if own is not None and _closed_activity.get(own.agent) is own else None
 
 
 def _late_and_closed(session: AgentSession[Any]) -> bool:
-    """Whether late work is asking, itself or through a task or thread, and nobody can hear it."""
-    own = _AgentActivityContextVar.get(None)
-    if own is None or own._session is not session or _closed_activity.get(own.agent) is not own:
+    if (own := _late_activity()) is None or own._session is not session:
         return False
     return session._activity is None or (session._closing and session._activity.scheduling_paused)
 
 
 def _activity(original: Original, self: Agent, *args: Any, **kwargs: Any) -> Any:
-    if self._activity is None and (closed := _closed_activity.get(self)):
+    closed = _closed_activity.get(self)
+    # The agent may be in another session by now.
+    if closed and (self._activity is None or _late_activity() is closed):
         return closed
+    return original(self, *args, **kwargs)
+
+
+def _disallow_interruptions(
+    original: Original, self: RunContext[Any], *args: Any, **kwargs: Any
+) -> Any:
+    """It would raise, since the close has interrupted the speech."""
+    if self.speech_handle.interrupted and _late_activity():
+        return None
     return original(self, *args, **kwargs)
 
 
@@ -64,8 +91,12 @@ def _speak(original: Original, self: AgentSession[Any], *args: Any, **kwargs: An
     return unheard
 
 
-def _interrupt(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
-    return asyncio.gather() if _late_and_closed(self) else original(self, *args, **kwargs)
+def _act_on_turn(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+    if not _late_and_closed(self):
+        return original(self, *args, **kwargs)
+    nothing_said = asyncio.get_running_loop().create_future()
+    nothing_said.set_result("")
+    return nothing_said
 
 
 async def _update_activity(
@@ -98,5 +129,9 @@ def plan(patch: Patch) -> None:
     patch.require(SpeechHandle, "create")
     patch.wrap(AgentSession, "say", _speak)
     patch.wrap(AgentSession, "generate_reply", _speak)
-    patch.wrap(AgentSession, "interrupt", _interrupt)
+    for name in ("interrupt", "clear_user_turn", "commit_user_turn"):
+        patch.wrap(AgentSession, name, _act_on_turn)
+    patch.wrap(RunContext, "disallow_interruptions", _disallow_interruptions)
+    patch.require(AgentActivity, "llm", "stt", "tts")
+    patch.calls(AgentActivity, "_on_metrics_collected", ...)
     patch.wrap(AgentSession, "_update_activity", _update_activity)

@@ -173,7 +173,7 @@ class Close:
         unwinding = self._own_tasks()
         self._cancel_once(unwinding, report=call.forced)
         if call.ledger.round == 1:  # those that upstream has just cancelled are not late yet
-            unwinding += call.tasks.late(Role.LLM_NODE, Role.SPEECH, Role.BACKGROUND) * (
+            unwinding += call.tasks.late(Role.NODE, Role.SPEECH, Role.BACKGROUND) * (
                 not call.forced
             )
         await self._wait_for(unwinding, 0.25)
@@ -222,8 +222,8 @@ class Close:
         self._forced.set_result(None)
         self._late.note_forced()
         call.session._closing = True
-        call.tasks.count_llm_nodes_as_work()
-        running = call.tasks.alive(Role.WORK, Role.RELAY, Role.LLM_NODE, Role.SPEECH)
+        call.tasks.count_nodes_as_work()
+        running = call.tasks.alive(Role.WORK, Role.RELAY, Role.NODE, Role.SPEECH)
 
         def end_replies() -> None:
             self._cancel_once([task for task in running if not task.done()], report=True)

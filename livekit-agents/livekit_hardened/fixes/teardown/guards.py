@@ -21,10 +21,10 @@ from ...call.call import Call, call_of
 from ...call.tasks import Role, claim_of, current_claim, note_cancelled, served_task
 from ...patching import Original, Patch
 from ...seams import upstream_is_at_least
-from . import activities, tool_results
+from . import activities, nested, tool_results
 from .after_close import Overtaken
 from .releases import releasing
-from .resources import watch_activity, watch_session
+from .resources import note_toolsets_in_use, watch_activity, watch_session
 from .steps import closing_here, contained, note_close_span, upstream_step
 
 
@@ -37,6 +37,7 @@ def _closing_around() -> Call | None:
 def _note_activity(self: AgentActivity, *_: Any, **__: Any) -> None:
     if call := call_of(self._session):
         call.note_activity(self, still_matters=activities.unfinished)
+        note_toolsets_in_use(call, self)
 
 
 def _share_for_hooks(call: Call) -> float:
@@ -65,6 +66,8 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
         # No on_exit is owed to an agent that never entered, or that a handoff left paused.
         left_paused = call.close_event_sent and self.scheduling_paused
         if self._started and not self._closed and not left_paused:
+            with contained(call, "ordering the on_exit hooks"):
+                nested.exit_after_late_children(call, self)
             await original(self, *args, **kwargs)
             drained = True
     if not drained:

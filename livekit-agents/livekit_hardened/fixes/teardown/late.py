@@ -12,10 +12,11 @@ from ... import budgets, telemetry
 from ...aio import loops, reaping, waits
 from ...aio.ledger import Step
 from ...budgets import TeardownBudget
-from ...call.call import Call, call_of
+from ...call.call import Call
 from ...call.tasks import Task, claim_of
 from . import after_close, tool_results
 from .releases import leave_to_application
+from .resources import set_up_since_close
 from .steps import close_span, contained
 from .streams import silence_streams
 
@@ -38,10 +39,11 @@ class LateWork:
             self._finish_at = -math.inf
 
     def begin(self) -> None:
-        """If there is late work, see it through in a task of its own."""
+        """See late work through in a task of its own, if there is or may be any."""
         call = self._call
         postponed = any(step.postponed for step in call.ledger.steps)
-        if call.late_work is None and (call.tasks.late() or postponed):
+        may_come = call.forced and not call.close_event_sent and self._time_left() > 0
+        if call.late_work is None and (call.tasks.late() or postponed or may_come):
             task = asyncio.create_task(self._run(), name="livekit_hardened.late_work")
             call.begin_late_work(task, self._changed.set)
             loops.keep_running_for(task)
@@ -78,14 +80,9 @@ class LateWork:
         with contained(call, "releasing what late work needed"):
             if in_time:  # their time must not be less for our having put them off
                 self._finish_at = self._loop.time() + self._budget.finish
-            for step in unreleased:
-                if _back_in_use(call, step):
-                    call.ledger.forget(step)
-                else:
-                    self._steps[step] = None
-                    call.start_release(step)
-            await self._wait_while(call.tasks.late)
-            await self._see_out()
+            of_session = call.resources.shared_by(call.session)
+            for last in (False, True):  # in upstream's order
+                await self._release([step for step in unreleased if (step in of_session) is last])
         with contained(call, "recording late work"):
             telemetry.record_late_work(list(self._steps), close_span.get(call))
 
@@ -113,6 +110,16 @@ class LateWork:
                 self._cancelled.add(task)
                 self._report_and_cancel(task)  # it ends its own helpers
         return not self._cancelled
+
+    async def _release(self, steps: list[Step]) -> None:
+        for step in steps:
+            if set_up_since_close(self._call, step.target):
+                self._call.ledger.forget(step)
+            elif not step.attempts:  # else a retry has taken it
+                self._steps[step] = None
+                self._call.start_release(step)
+        await self._wait_while(self._call.tasks.late)
+        await self._see_out()
 
     async def _wait_while(self, running: Callable[[], list[Task]]) -> None:
         """Until `running()` is empty, as it is when the time is up."""
@@ -154,14 +161,6 @@ class LateWork:
 def _is_toolset(target: object) -> bool:
     """Its `aclose` is the application's code, and may be saving something."""
     return isinstance(target, llm.Toolset)
-
-
-def _back_in_use(call: Call, step: Step) -> bool:
-    """The session has been started again, with this toolset."""
-    if (current := call_of(call.session)) is None or current is call:
-        return False
-    tools = [*call.session.tools, *(t for a in current.open_activities() for t in a.agent.tools)]
-    return any(tool is step.target for tool in tools)
 
 
 def _awaited_by(late: list[Task]) -> list[Task]:

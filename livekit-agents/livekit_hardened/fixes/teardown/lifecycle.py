@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 from typing import Any
 
 from livekit.agents import AgentSession, AgentTask, CloseEvent, CloseReason
@@ -12,6 +13,7 @@ from livekit.agents import AgentSession, AgentTask, CloseEvent, CloseReason
 from ... import budgets
 from ...aio import stacks, waits
 from ...aio.ledger import Step
+from ...call.api import teardown_budget
 from ...call.call import Call, call_for_start, call_of
 from ...call.tasks import Task, claim_of
 from ...patching import Original, Patch, Slot
@@ -24,8 +26,9 @@ _close = Slot[Close]("close")
 
 
 async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
-    while (call := call_of(self)) and call.closer:
-        await asyncio.wait([call.closer])
+    # Late work would take the next call for its own, as it never can on stock.
+    while (call := call_of(self)) and (earlier := call.closer or _others_late_work(call)):
+        await asyncio.wait([earlier])
 
     restarting = call is not None and call.ledger.close_has_begun
     if restarting or (self._closing_task and self._closing_task.done()):
@@ -62,16 +65,28 @@ async def _aclose_impl(
         return await upstream()
     if call.closer is not None:
         await _join(call, call.closer)
+    elif late_work := _others_late_work(call):  # or a loop of retries would never let it run
+        patience = max(teardown_budget(self).close, budgets.REPEAT)
+        await asyncio.wait([late_work], timeout=patience if patience < math.inf else None)
     return None
+
+
+def _is_part_of(call: Call, task: Task) -> bool:
+    claim = claim_of(task)
+    return claim is not None and claim.call is call
+
+
+def _others_late_work(call: Call) -> Task | None:
+    """None for a caller that is itself late work, or that late work is waiting for."""
+    caller = asyncio.current_task()
+    if call.late_work and caller and waits.is_awaited(caller, functools.partial(_is_part_of, call)):
+        return None
+    return call.late_work
 
 
 async def _join(call: Call, closer: Task) -> None:
     """A caller that the close is waiting for must not wait in turn. That can begin at any time."""
-
-    def is_part_of_close(task: Task) -> bool:
-        claim = claim_of(task)
-        return claim is not None and claim.call is call
-
+    is_part_of_close = functools.partial(_is_part_of, call)
     caller = asyncio.current_task()
     if caller is None or is_part_of_close(caller):
         return

@@ -37,6 +37,7 @@ class _Pass(NamedTuple):
 
 
 _owner = Slot[_Owner]("owner")
+_routed = Slot[bool]("routed")
 _pass: ContextVar[_Pass | None] = ContextVar("releasing", default=None)
 
 
@@ -75,7 +76,8 @@ def watch_shared(call: Call, holder: object, target: object, name: str, method: 
     if (step := call.resources.shared(holder, target, method)) is None:
         is_device = method == "on_detached"
         wrapper = _detach_shared if is_device else functools.partial(_close_shared, method)
-        if _route(target, method, wrapper):
+        needed_late = call.forced and isinstance(target, llm.Toolset)
+        if _route(target, method, wrapper) or (needed_late and _route_one(target, method, wrapper)):
             step = Step(call.ledger, name, again, target=target)
             call.resources.share(holder, method, step)
     return step
@@ -95,9 +97,18 @@ def _needed_by_late_work(call: Call, step: Step) -> bool:
     if step.attempts:
         return False
     if isinstance(step.target, llm.Toolset):
-        return call.forced and bool(call.tasks.late(Role.WORK))
+        return call.forced and bool(call.tasks.late(Role.WORK) or _agents_closing(call, step))
     opener = call.resources.opener(step)
     return opener is not None and call.tasks.is_late(opener)
+
+
+def _agents_closing(call: Call, step: Step) -> bool:
+    """Upstream closes the session's toolsets only after the agents' own."""
+    own = call.resources.shared_by(call.session)
+    others = (
+        s for s in call.ledger.running() if isinstance(s.target, llm.Toolset) and s not in own
+    )
+    return step in own and any(s.task and call.tasks.is_late(s.task) for s in others)
 
 
 def release_if_due(call: Call, step: Step, release: Release | None = None) -> Task | None:
@@ -126,6 +137,18 @@ def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
         return False
     wrap_subclass(cls, method, functools.partial(_plain_calls, wrapper))
     return True
+
+
+def _route_one(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
+    """For a method that is a proxy, or the object's own. Only when needed: it may be a mock."""
+    if not _routed.get(target):
+        bound = getattr(target, method)
+
+        def original(_: object, *args: Any, **kwargs: Any) -> Any:
+            return bound(*args, **kwargs)
+
+        vars(target)[method] = functools.partial(_plain_calls, wrapper, original, target)
+    return _routed.set(target, True)
 
 
 def _plain_calls(wrapper: Any, original: Original, self: object, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,11 +15,12 @@ from livekit.agents.voice.room_io import RoomIO
 
 from ...aio.ledger import Step
 from ...call.call import Call
-from ...patching import Patch
+from ...patching import Patch, Slot
 from ...seams import upstream_is_at_least
 from .releases import watch_owned, watch_realtime, watch_shared
 from .steps import contained
 
+_last_set_up = Slot[tuple[int, float]]("last_set_up")
 _IO = (("input", "audio"), ("input", "video"), ("output", "audio"), ("output", "transcription"))
 _ROOM_PARTS = (
     *("_pre_connect_audio_handler", "_audio_input", "_video_input", "_tr_synchronizer"),
@@ -66,6 +68,19 @@ def parts_not_reached(call: Call) -> list[Step]:
     return [s for s in steps if not s.attempts and any(s.target is h._transport for h in hosts)]
 
 
+def note_toolsets_in_use(call: Call, activity: AgentActivity) -> None:
+    """The activity is about to set them up."""
+    tools = [*call.session.tools, *activity.agent.tools]
+    for shared in (*_toolsets(tools), *(activity.mcp_servers or ())):
+        _last_set_up.set(shared, (id(call), asyncio.get_running_loop().time()))
+
+
+def set_up_since_close(call: Call, toolset: object) -> bool:
+    """A later call has taken it over, and will close it."""
+    uses = map(_last_set_up.get, (toolset, getattr(toolset, "_mcp_server", None)))
+    return any(use and use[0] != id(call) and use[1] >= call.closing_since for use in uses)
+
+
 def detach_io(session: AgentSession[Any]) -> None:
     for side, kind in _IO:
         setattr(getattr(session, side), kind, None)
@@ -111,6 +126,7 @@ def plan(patch: Patch) -> None:
     patch.require(RoomIO, *_ROOM_PARTS)
     patch.require(SessionHost, "_transport")
     patch.require(AgentActivity, "_rt_session", "_mcp_tools", "_audio_recognition", "llm")
+    patch.require(AgentActivity, "mcp_servers")
     patch.require(AudioRecognition, "_turn_detector_stream")
     patch.require(llm.Toolset, "_tools", "id")
     patch.awaits(llm.Toolset, "aclose")

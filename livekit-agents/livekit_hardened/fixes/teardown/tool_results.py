@@ -5,7 +5,14 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from livekit.agents import Agent, AgentSession, RunContext, ToolError, llm
+from livekit.agents import (
+    Agent,
+    AgentSession,
+    FunctionToolsExecutedEvent,
+    RunContext,
+    ToolError,
+    llm,
+)
 from livekit.agents.voice import generation
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.tool_executor import _RunningTask, _RunningTasks, _ToolExecutor
@@ -14,6 +21,7 @@ from ...aio import waits
 from ...call.call import Call
 from ...call.tasks import claim_of
 from ...patching import Patch, attached
+from .activities import agent_of
 from .steps import contained
 
 UNKNOWN = "The call ended before this tool finished, so its outcome is unknown."
@@ -30,8 +38,7 @@ class RunningTool:
         self._answer: asyncio.Future[Any] = self._context._first_update_fut
         """What the reply is waiting for: the result, or the first report of progress."""
         self._answered_in_time = self._answer.done()
-        self._histories = [call.session.history]
-        self._agent = call.session._agent
+        self._agent = agent_of(self.task) or call.session._agent
         self._given_up = self._recording = False
 
     @property
@@ -54,6 +61,23 @@ class RunningTool:
             for future in (self._answer, self.task):
                 if not future.done():
                     future.add_done_callback(self._record)
+            if self._given_up and not self._answered_in_time:
+                self._answer.add_done_callback(self._announce)
+
+    def _announce(self, _: object) -> None:
+        """Handlers have had the error, and would otherwise never learn of the real result."""
+        with contained(self._call, "announcing a tool's result"):
+            call, session = self._context.function_call, self._call.session
+            outputs = [
+                item
+                for item in session.history.items
+                if isinstance(item, llm.FunctionCallOutput) and item.call_id == call.call_id
+            ]
+            if outputs and outputs[0].output != UNKNOWN:
+                event = FunctionToolsExecutedEvent(
+                    function_calls=[call], function_call_outputs=[outputs[0]]
+                )
+                session.emit("function_tools_executed", event)
 
     def _record(self, _: object = None) -> None:
         with contained(self._call, "recording a tool's result"):
@@ -109,7 +133,7 @@ class RunningTool:
                 history.insert(output)
 
     def _all_histories(self) -> list[llm.ChatContext]:
-        return [*self._histories, *([self._agent._chat_ctx] if self._agent else [])]
+        return [self._call.session.history, *([self._agent._chat_ctx] if self._agent else [])]
 
 
 def _call_id(item: llm.ChatItem) -> str | None:

@@ -44,6 +44,16 @@ class _Loop(asyncio.SelectorEventLoop):
         self._clock.threads -= 1
 
 
+def _run_until(loop: asyncio.AbstractEventLoop, work: asyncio.Future[Any], seconds: float) -> None:
+    # The class's own stop(), which a session's late work cannot put off.
+    timer = loop.call_later(seconds, type(loop).stop, loop)
+    work.add_done_callback(lambda _: timer.cancelled() or loop.stop())
+    try:
+        loop.run_forever()
+    finally:
+        timer.cancel()
+
+
 def run(main: Coroutine[Any, Any, _T], *, timeout: float = 3600, virtual_time: bool = True) -> _T:
     """Like `asyncio.run`, but on virtual time, and it returns even if a task will not die.
 
@@ -53,7 +63,7 @@ def run(main: Coroutine[Any, Any, _T], *, timeout: float = 3600, virtual_time: b
     loop = _Loop() if virtual_time else asyncio.new_event_loop()
     try:
         task = loop.create_task(main)
-        loop.run_until_complete(asyncio.wait([task], timeout=timeout))
+        _run_until(loop, task, timeout)
         if not task.done():
             raise TimeoutError(f"still waiting after {timeout:g} s: {task!r}")
         return task.result()
@@ -61,5 +71,5 @@ def run(main: Coroutine[Any, Any, _T], *, timeout: float = 3600, virtual_time: b
         if left := asyncio.all_tasks(loop):
             for other in left:
                 other.cancel()
-            loop.run_until_complete(asyncio.wait(left, timeout=_CLEAN_UP_SECONDS))
+            _run_until(loop, asyncio.gather(*left, return_exceptions=True), _CLEAN_UP_SECONDS)
         loop.close()
