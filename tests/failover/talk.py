@@ -21,6 +21,10 @@ Type = stt.SpeechEventType
 class Habits:
     latency: float = 0.2
     """From the silence after an utterance to its final transcript."""
+    endpointing: float = 0.0
+    """How much silence ends an utterance."""
+    real_time: bool = False
+    """Its server works no faster than the audio would play."""
     timestamps: bool = False
     interims: bool = False
     words_per_final: float = math.inf
@@ -77,9 +81,11 @@ class EarStream(STTStream):
 
     async def _listen(self, replies):
         habits, position, words, in_sound = self._stt.habits, 0.0, [], False
+        opened, sound_until = now(), 0.0
 
         def reply(kind):
-            replies.send_nowait((now() + habits.latency, kind, list(words)))
+            heard_at = max(now(), opened + position) if habits.real_time else now()
+            replies.send_nowait((heard_at + habits.latency, kind, list(words)))
 
         async for item in self._input_ch:
             is_flush = not isinstance(item, rtc.AudioFrame)
@@ -92,7 +98,9 @@ class EarStream(STTStream):
                 words.append((habits.spelling.get(word, word), position))
                 if habits.interims:
                     reply(Type.INTERIM_TRANSCRIPT)
-            is_over = is_flush if habits.waits_for_flush else not is_sound
+            sound_until = position if is_sound else sound_until
+            has_paused = not is_sound and position - sound_until >= habits.endpointing
+            is_over = is_flush or (has_paused and not habits.waits_for_flush)
             if words and (is_over or len(words) >= habits.words_per_final):
                 reply(Type.FINAL_TRANSCRIPT)
                 words.clear()

@@ -130,6 +130,8 @@ class Failover:
         leg = runner.leg
         if runner is self._serving:
             self._caller.note_reading(leg)
+            if not self._caller.can_replay_from(leg.read_until()):
+                return  # its own queue has unread audio that the tape has dropped
             leg.rewind(lambda: self._feed.start(leg, self._caller.owed_spans()))
             self._owed.note_resent(self._tape.end)
         elif runner in self._rivals:

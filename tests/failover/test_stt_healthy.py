@@ -1,0 +1,33 @@
+"""A healthy STT that only looks late keeps its stream, and every word comes out."""
+
+import pytest
+from livekit.agents import stt
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import FRAME_SECONDS, tone
+
+from failover.talk import Phone, Wire
+from support import settle
+
+PLAIN, TIMED = {}, {"timestamps": True}
+either = pytest.mark.parametrize("habits", [PLAIN, TIMED], ids=["plain", "timed"])
+
+
+async def transcribe(wire, *recording):
+    """Push words and seconds of silence all at once, as from a file."""
+    for part in recording:
+        if isinstance(part, str):
+            wire.said.append(part)
+            wire.push(fakes.speech(part))
+        else:
+            for _ in range(round(part / FRAME_SECONDS)):
+                wire.push(tone(level=0))
+    wire.stream.end_input()
+    await wire.reading
+
+
+@either
+async def test_a_plugins_own_retry_keeps_a_recording_that_is_longer_than_the_buffer(faults, habits):
+    faults.fail("primary.connect", times=1)
+    async with Wire(faults, habits, habits) as wire:
+        await transcribe(wire, "first", 40, "second", 40, "third", 1)
+    assert (wire.heard, wire.changes) == (wire.said, [])
