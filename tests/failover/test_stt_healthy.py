@@ -31,3 +31,23 @@ async def test_a_plugins_own_retry_keeps_a_recording_that_is_longer_than_the_buf
     async with Wire(faults, habits, habits) as wire:
         await transcribe(wire, "first", 40, "second", 40, "third", 1)
     assert (wire.heard, wire.changes) == (wire.said, [])
+
+
+@either
+@pytest.mark.parametrize(
+    "recording", [("first", 45, "second", 1), (150, "first", 1), (15, "hi", 1)]
+)
+async def test_a_recording_gets_as_long_as_it_would_take_to_play(faults, habits, recording):
+    async with Wire(faults, habits | {"real_time": True}, habits) as wire:
+        await transcribe(wire, *recording)
+    assert (wire.heard, wire.changes, faults.opened["backup"]) == (wire.said, [], 0)
+
+
+async def test_a_slow_batch_stt_finishes_a_recording(faults):
+    wire = Wire(faults, PLAIN)
+    batch = fakes.STT(faults, name="batch", streaming=False)
+    wire.adapter = stt.FallbackAdapter([batch], vad=fakes.VAD(faults))
+    faults.delay("batch.recognize", 40)
+    async with wire:
+        await transcribe(wire, "first", 1, "second", 1)
+    assert wire.heard == wire.said

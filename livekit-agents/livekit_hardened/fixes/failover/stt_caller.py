@@ -43,10 +43,13 @@ class Caller:
         self.unanswered: list[Unanswered] = []
         self.last_words_at = -math.inf
         """The loop time of the latest transcript, interim or final, or of the end of the input."""
+        self.plays_until = self._clock()
+        """The loop time at which the audio so far would have been played, as of the last look."""
         self.on_utterance: Callable[[], None] | None = None
         self._has_overflowed = False
         self._read = 0.0  # the furthest that any provider has read
         self._flushed = -math.inf
+        self._paced = 0.0  # how much of the tape `plays_until` covers
 
     def note_voice(self, is_speaking: bool, event: vad.VADEvent | None) -> None:
         now = self.tape.end + length_of(self._outer._input_ch._queue)
@@ -85,7 +88,13 @@ class Caller:
     def note_reading(self, leg: Leg) -> None:
         self._read = max(self._read, leg.read_until())
 
+    def note_pace(self) -> None:
+        """A recording may be pushed at once, to a server that works no faster than it plays."""
+        added, self._paced = self.tape.end - self._paced, self.tape.end
+        self.plays_until = max(self.plays_until + added, self._clock())
+
     def note_end_of_input(self) -> None:
+        self.note_pace()
         self.last_words_at = self._clock()
         owed, tape = self.owed, self.tape
         if owed.caller_is_speaking:
@@ -121,6 +130,7 @@ class Caller:
         return max(position, self.owed.settled) >= self.tape.start - ROUNDING
 
     def tidy(self, slowest: Leg) -> None:
+        self.note_pace()
         tape, read = self.tape, slowest.read_until()
         is_full = tape.end - tape.start > limits.REPLAY_LIMIT - limits.LOOK_BACK
         if is_full and read < tape.start - ROUNDING and not self._has_overflowed:

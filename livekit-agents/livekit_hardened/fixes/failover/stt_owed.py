@@ -61,6 +61,10 @@ class Owed:
         return bool(self._utterances) and self._utterances[-1].closed == math.inf
 
     @property
+    def has_reported_speech(self) -> bool:
+        return self._report is not None
+
+    @property
     def has_unfinished_words(self) -> bool:
         return self._report is not None and self._report.has_words
 

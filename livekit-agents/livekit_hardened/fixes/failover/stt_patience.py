@@ -18,6 +18,7 @@ class Patience:
         timeout, delay = adapter._attempt_timeout, hedge_delay(adapter)
         self.timeout = timeout if timeout > 0 else math.inf
         self.delay = self.timeout if delay is None else delay
+        self._is_delay_set = delay is not None
         self._caller, self._clock = caller, asyncio.get_running_loop().time
 
     def now(self) -> float:
@@ -26,7 +27,11 @@ class Patience:
 
     def due(self, utterance: Unanswered) -> float:
         """A provider that is giving interim transcripts is at work."""
-        return max(utterance.since, self._caller.last_words_at) + self.delay
+        caller = self._caller
+        since = max(utterance.since, caller.last_words_at)
+        if caller.tape.input_ended and not self._is_delay_set:
+            since = max(since, caller.plays_until)
+        return since + self.delay
 
     def overdue(self) -> list[Unanswered]:
         """The utterances to ask a rival about."""
@@ -48,8 +53,10 @@ class Patience:
         """On one that does not read, or that stays open once its input has ended."""
         caller, since = self._caller, leg.stalled_since()
         if caller.tape.input_ended and since == math.inf:
-            since = max(caller.last_words_at, leg.read_at)
-        may_owe_words = self.has_left_work_undone(leg) or caller.unanswered
+            since = max(caller.last_words_at, leg.read_at, caller.plays_until)
+        may_owe_words = (
+            self.has_left_work_undone(leg) or caller.unanswered or caller.owed.has_reported_speech
+        )
         return since + self.timeout * (limits.GIVE_UP if may_owe_words else limits.LAST_WORDS)
 
     def next_look(self, leg: Leg) -> float:
