@@ -51,3 +51,24 @@ async def test_a_slow_batch_stt_finishes_a_recording(faults):
     async with wire:
         await transcribe(wire, "first", 1, "second", 1)
     assert wire.heard == wire.said
+
+
+@either
+@pytest.mark.parametrize("phrases", [8, 30])
+async def test_a_monologue_whose_pauses_only_the_vad_hears_is_not_late(faults, habits, phrases):
+    async with Phone(faults, habits | {"endpointing": 1.0}, habits) as phone:
+        for _ in range(phrases):
+            await phone.say(20, pause=0.6)
+        await phone.keep_quiet(15)
+        assert (phone.heard, phone.changes, faults.opened["backup"]) == (phone.said, [], 0)
+
+
+@pytest.mark.regression
+@either
+async def test_a_frozen_provider_is_replaced_once_the_monologue_ends(faults, habits):
+    async with Phone(faults, habits, habits) as phone:
+        phone.primary.is_frozen = True
+        for _ in range(8):
+            await phone.say(20, pause=0.6)
+        await phone.keep_quiet(11)
+        assert phone.heard == phone.said

@@ -16,6 +16,7 @@ from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
 from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
 
 from ...patching import log_own_error
+from ...providers.hedging import hedge_delay
 from ...settings import logger
 from . import stt_limits as limits
 from .stt_leg import Leg, needs_flush
@@ -49,6 +50,7 @@ class Caller:
         self._has_overflowed = False
         self._read = 0.0  # the furthest that any provider has read
         self._flushed = -math.inf
+        self._resumed: float | None = None  # the start of an utterance that went on after a pause
         self._paced = 0.0  # how much of the tape `plays_until` covers
 
     def note_voice(self, is_speaking: bool, event: vad.VADEvent | None) -> None:
@@ -56,10 +58,24 @@ class Caller:
         silence = event.silence_duration if event and not is_speaking else 0.0
         if event is not None:  # at an end too, since the stream may have opened in mid-utterance
             self.owed.voice_began(now - silence - event.speech_duration)
-        if not is_speaking and self.owed.caller_is_speaking:
-            self._expect(self.owed.voice_ended(now - silence, now))
+        if is_speaking:
+            self._resume_after_short_pause(now)
+        elif self.owed.caller_is_speaking:
+            span = self.owed.voice_ended(now - silence, now)
+            start, self._resumed = self._resumed, None
+            if span:
+                self._expect(span if start is None else (start, now))
             if self.on_utterance:
                 self.on_utterance()
+
+    def _resume_after_short_pause(self, now: float) -> None:
+        """The provider may have heard no end, so it owes nothing until the caller stops again."""
+        if self.unanswered:
+            start, end = self.unanswered[-1].span
+            delay = hedge_delay(self._outer._fallback_adapter)
+            if now - end < min(limits.SHORT_PAUSE, math.inf if delay is None else delay):
+                self._resumed = start
+                self.unanswered.pop()
 
     def note_event(self, leg: Leg, event: SpeechEvent) -> bool:
         """Any but a final transcript with words. Returns whether an utterance has ended."""
@@ -79,6 +95,7 @@ class Caller:
     def note_final(self, leg: Leg, text: str, place: Span | None) -> None:
         self.owed.note_final(words_of(text), place, leg.read_until(), self.tape.end)
         self.unanswered.clear()
+        self._resumed = None
         self.last_words_at = self._clock()
 
     def note_flush(self) -> None:

@@ -8,6 +8,8 @@ LOOK_BACK = 3.0
 SPEECH_LEAD = 1.0
 # It also hears a breath after the last word, so a transcript can come this much before the end.
 SPEECH_TAIL = 0.5
+# A provider may take a pause for part of the utterance, until this long after the VAD has ended it.
+SHORT_PAUSE = 2.0
 # Silence added to an utterance that is sent alone, for the provider to find its end.
 END_PADDING = 3.0
 
