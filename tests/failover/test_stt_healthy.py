@@ -72,3 +72,32 @@ async def test_a_frozen_provider_is_replaced_once_the_monologue_ends(faults, hab
             await phone.say(20, pause=0.6)
         await phone.keep_quiet(11)
         assert phone.heard == phone.said
+
+
+@either
+@pytest.mark.parametrize("turn_detection", ["vad", "manual"])
+async def test_a_provider_is_not_late_with_words_that_a_mute_cut_off(
+    faults, habits, turn_detection
+):
+    phone = Phone(faults, habits, habits)
+    phone.turn_detection = turn_detection
+    async with phone:
+        await phone.speak("one moment")
+        phone.session.input.set_audio_enabled(False)
+        await settle(30)
+        phone.session.input.set_audio_enabled(True)
+        await phone.say("I am back", pause=15)
+        assert (phone.heard, phone.changes, faults.opened["backup"]) == (phone.said, [], 0)
+
+
+@pytest.mark.regression
+async def test_a_frozen_provider_is_replaced_when_a_muted_turn_is_committed(faults):
+    phone = Phone(faults, PLAIN, PLAIN)
+    phone.turn_detection = "manual"
+    async with phone:
+        phone.primary.is_frozen = True
+        await phone.speak("my balance")
+        phone.session.input.set_audio_enabled(False)
+        phone.session.commit_user_turn()
+        await settle(11)
+        assert phone.heard == phone.said

@@ -62,14 +62,19 @@ class Caller:
             self._resume_after_short_pause(now)
         elif self.owed.caller_is_speaking:
             span = self.owed.voice_ended(now - silence, now)
-            start, self._resumed = self._resumed, None
-            if span:
-                self._expect(span if start is None else (start, now))
+            if span and self._resumed is not None:
+                span = self._resumed, now
+            self._resumed = None
+            if event is not None or self.tape.input_ended:
+                self._expect(span)
+            elif span:  # a mute gives the provider no silence to end on, so wait for the VAD
+                self._resumed = span[0]
             if self.on_utterance:
                 self.on_utterance()
 
     def _resume_after_short_pause(self, now: float) -> None:
         """The provider may have heard no end, so it owes nothing until the caller stops again."""
+        self._resumed = None
         if self.unanswered:
             start, end = self.unanswered[-1].span
             delay = hedge_delay(self._outer._fallback_adapter)
