@@ -204,3 +204,10 @@ async def test_a_racing_backups_notices_are_passed_on(faults):
     assert await rig.request()
     await give_notice()
     assert notices == ["notice"]
+
+
+@pytest.mark.parametrize("path", ["stream", "synthesize"])
+async def test_a_close_that_fails_after_all_the_audio_cuts_nothing_short(faults, path):
+    rig = Rig(faults, "tts", path)
+    faults.fail("primary.close")
+    assert (await rig.request(), faults.opened["backup"]) == (True, 0)

@@ -72,6 +72,8 @@ class Attempt:
         self.errored = False
         """It has reported an error, though it may be retrying."""
         self.closing = False
+        self.is_complete = False
+        """Its stream was read to the end, so an error can only be that of its close."""
         self.stalled = False
         self.began = now
         self.expected_since = now
@@ -210,7 +212,7 @@ def follow_streams(patch: Patch, base: type, task_field: str) -> None:
         if (attempt := _attempt_of.get(self)) is None:
             return closing
         _attempt_of.clear(self)
-        attempt.closing = True
+        attempt.closing, attempt.is_complete = True, exc is None
         failed = attempt.stalled or isinstance(exc, Exception)
         return _close_in_background(attempt, closing) if failed else closing
 

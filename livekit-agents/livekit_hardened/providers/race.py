@@ -114,7 +114,7 @@ class Race(Generic[_T]):
                 winner.witness.served()
         except Exception as error:
             if winner is not None:
-                self._winner, self.cut_short_by = None, error
+                self._winner, self.cut_short_by = None, None if winner.is_complete else error
                 self._note_failure(winner)
             if not self.is_probe:
                 coming = [self._winner.provider] if self._winner else self.health.reserves()
