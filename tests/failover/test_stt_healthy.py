@@ -5,7 +5,7 @@ from livekit.agents import stt
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import FRAME_SECONDS, tone
 
-from failover.talk import Phone, Wire
+from failover.talk import EarStream, Phone, Wire
 from support import settle
 
 PLAIN, TIMED = {}, {"timestamps": True}
@@ -101,3 +101,14 @@ async def test_a_frozen_provider_is_replaced_when_a_muted_turn_is_committed(faul
         phone.session.commit_user_turn()
         await settle(11)
         assert phone.heard == phone.said
+
+
+async def test_a_long_recording_waits_for_a_stream_that_is_slow_to_enter(faults, monkeypatch):
+    async def enter(self):
+        await settle(0.1)
+        return self
+
+    monkeypatch.setattr(EarStream, "__aenter__", enter)
+    async with Wire(faults, PLAIN, PLAIN) as wire:
+        await transcribe(wire, "first", 70, "second", 1)
+    assert wire.heard == wire.said

@@ -75,10 +75,13 @@ class Failover:
 
     async def run(self) -> None:
         self._caller.on_utterance = self._feed.end_utterance
-        pump = spawn(self._feed.pump(), name := "input of the STT fallback adapter")
+        pump: Task | None = None
+        name = "input of the STT fallback adapter"
         try:
             while not self._is_finished and (serving := await self._find_serving()):
                 self._changed.clear()
+                # No sooner, or a long recording would overflow the tape with nobody to read it.
+                pump = pump or spawn(self._feed.pump(), name)
                 try:
                     next_review = await self._review(serving)
                 except Exception:
@@ -87,8 +90,9 @@ class Failover:
                 await self._sleep_until(next_review)
         finally:
             self._caller.on_utterance = None
-            pump.cancel()
-            await self._close({pump: name})
+            if pump:
+                pump.cancel()
+            await self._close({pump: name} if pump else {})
         if not (self._is_finished or isinstance(self._last_error, _EndedEarly)):
             labels = [provider.label for provider in self._health.providers]
             raise APIConnectionError(f"all STTs failed ({labels})")
