@@ -112,3 +112,15 @@ async def test_a_long_recording_waits_for_a_stream_that_is_slow_to_enter(faults,
     async with Wire(faults, PLAIN, PLAIN) as wire:
         await transcribe(wire, "first", 70, "second", 1)
     assert wire.heard == wire.said
+
+
+async def test_a_backup_gets_the_utterances_that_a_batch_stt_still_has_queued(faults):
+    phone = Phone(faults, PLAIN, PLAIN)
+    batch = fakes.STT(faults, name="batch", streaming=False)
+    phone.adapter = stt.FallbackAdapter([batch, phone.backup], vad=fakes.VAD(faults))
+    seconds = [9, 9, 9, 14, 1]
+    faults.call("batch.recognize", lambda: settle(seconds.pop(0)))
+    async with phone:
+        for pause in (2.5, 2.5, 2.5, 20, 60):
+            await phone.say(1, pause)
+        assert phone.heard == phone.said

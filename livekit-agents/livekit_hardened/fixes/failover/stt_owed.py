@@ -105,7 +105,9 @@ class Owed:
             self._settle(min(report.latest, read) if report and report.is_over else read)
         else:
             self._finals += [_Final(now, words)] if words else []
-            if now - self._resent > self._timeout:  # a provider that answers is not further behind
+            # A provider that answers is at most a timeout behind, unless all speech is older.
+            is_behind = self._utterances and self._utterances[-1].closed < now - self._timeout
+            if now - self._resent > self._timeout and not is_behind:
                 self._settle(min(now - self._timeout, read))
 
     def note_resent(self, now: float) -> None:
