@@ -292,3 +292,22 @@ async def test_random_outages_restarts_and_updates(faults, seed):
             assert texts(session) == said
     await ends_within(10, session.aclose(), *tasks)
     assert (faults.still_open, other_tasks()) == ([], set())
+
+
+async def test_a_reply_that_was_interrupted_is_not_asked_for_again_at_a_later_swap(faults):
+    adapter, *_ = three_models(faults)
+    session = fakes.offline_session(faults, llm=adapter)
+    await session.start(Agent(instructions=""))
+    faults.delay("a.reply", 2)
+    faults.delay("a.frame", 1)
+    session.generate_reply()
+    await settle(2.5)
+    await adapter.restart_session()
+    await settle(0.5)
+    session.interrupt()
+    await settle(30)
+    replies = faults.visits("a.reply")
+    await adapter.restart_session()
+    await settle(30)
+    assert faults.visits("a.reply") == replies
+    await session.aclose()

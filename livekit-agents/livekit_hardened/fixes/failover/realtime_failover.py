@@ -97,8 +97,12 @@ def _generate_reply(original: Original, self: _Session, *args: Any, **kwargs: An
     """A model need not emit an event for a reply that it was asked for."""
 
     def note(reply: asyncio.Future[Any]) -> None:
-        if not reply.cancelled() and reply.exception() is None:
-            _state(self).record.note_answer()
+        state = _state(self)
+        if reply.cancelled():
+            if not state.swaps:  # the caller or the application has interrupted it
+                state.record.reply_is_owed = False
+        elif reply.exception() is None:
+            state.record.note_answer()
 
     reply = original(self, *args, **kwargs)
     if asyncio.isfuture(reply):
