@@ -26,6 +26,8 @@ class Habits:
     real_time: bool = False
     """Its server works no faster than the audio would play."""
     timestamps: bool = False
+    last_word: int = -1
+    """Whose end a transcript gives as its own. Older Deepgram plugins give the first word's."""
     interims: bool = False
     words_per_final: float = math.inf
     stays_open: bool = False
@@ -122,7 +124,8 @@ class EarStream(STTStream):
         if self._stt.habits.timestamps:
             starts = [(word, at + self.start_time_offset) for word, at in words]
             data.words = [TimedString(word, at, at + FRAME_SECONDS) for word, at in starts]
-            data.start_time, data.end_time = data.words[0].start_time, data.words[-1].end_time
+            data.start_time = data.words[0].start_time
+            data.end_time = data.words[self._stt.habits.last_word].end_time
         return data
 
 

@@ -124,3 +124,15 @@ async def test_a_backup_gets_the_utterances_that_a_batch_stt_still_has_queued(fa
         for pause in (2.5, 2.5, 2.5, 20, 60):
             await phone.say(1, pause)
         assert phone.heard == phone.said
+
+
+@pytest.mark.parametrize("then", ["cough", "drop", "die"])
+async def test_a_transcript_that_ends_before_its_last_word_is_not_repeated(faults, then):
+    async with Phone(faults, TIMED | {"last_word": 0}, TIMED) as phone:
+        await phone.say("please pay the gas bill", pause=3)
+        if then == "cough":
+            await phone.cough()
+        else:
+            getattr(phone.primary, then)()
+        await phone.keep_quiet(15)
+        assert phone.heard == phone.said

@@ -161,9 +161,12 @@ class Leg:
     def place_of(self, event: SpeechEvent) -> Span | None:
         """Where a transcript's words are on the tape. Plugins say "unknown" by 0 or the offset."""
         data, offset = event.alternatives[0], self.stream.start_time_offset
-        if not (self._pieces and data.end_time and data.end_time > offset + ROUNDING):
+        # Older Deepgram plugins give the end of the first word as the transcript's.
+        ends = (timed.end_time for timed in (data, *(data.words or ())))
+        latest = max((end for end in ends if is_given(end) and end), default=-math.inf)
+        if not (self._pieces and latest > offset + ROUNDING):
             return None
-        end = self._position(data.end_time - offset, is_end=True)
+        end = self._position(latest - offset, is_end=True)
         return (self._position(data.start_time - offset) if data.start_time else end), end
 
     def correct_times(self, event: SpeechEvent) -> None:
