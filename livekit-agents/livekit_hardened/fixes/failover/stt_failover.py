@@ -20,7 +20,6 @@ from ...patching import Original, Patch, Slot
 from ...providers.attempt import Attempt, follow_errors
 from ...providers.health import Adapters, close_adapter
 from ...providers.race import Race
-from ...providers.silence import watch_recognize
 from . import stt_stream
 
 _Adapter = upstream.FallbackAdapter
@@ -111,4 +110,3 @@ def plan(patch: Patch) -> None:
     patch.wrap(_Adapter, "_recognize_impl", _recognize_and_probe)
     patch.wrap(_Adapter, "aclose", partial(close_adapter, _adapters))
     follow_errors(patch, stt.STT)
-    watch_recognize(patch)
