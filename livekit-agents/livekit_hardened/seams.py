@@ -6,15 +6,16 @@ import dis
 import functools
 import hashlib
 import inspect
-import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from inspect import Parameter
 from types import CodeType, ModuleType
 from typing import Any
 
 from .replaced_bodies import REVIEWED
+
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
 def parse_release(release: str) -> tuple[int, ...]:
@@ -38,7 +39,7 @@ class Seams:
         return bool(holds)
 
     def require(self, owner: Any, *names: str) -> bool:
-        """Attributes of a class or module, or fields that the class's methods set on `self`."""
+        """Attributes of a class or module, or fields that the class's methods set."""
         self.names += [(owner, name) for name in names]
         missing = [name for name in names if not _has(owner, name)]
         self.problems += [f"{owner.__name__}.{name} not found" for name in missing]
@@ -55,12 +56,12 @@ class Seams:
     def uses(self, owner: Any, name: str | None, *words: str) -> None:
         """A method, or with None any method of the class, has these names or strings in it."""
         if name is None:
-            codes, label = list(_methods(owner)), owner.__name__
+            codes, label = _methods(owner), owner.__name__
         elif self.require(owner, name):
             codes, label = [_function(owner, name).__code__], f"{owner.__name__}.{name}"
         else:
             return
-        found = {word for code in codes for word in _words(code)}
+        found = set().union(*map(_words, codes))
         self.problems += [f"{label} no longer uses {word!r}" for word in words if word not in found]
 
     def says(self, owner: Any, name: str, text: str, *, times: int = 1) -> None:
@@ -147,29 +148,33 @@ def _has(owner: Any, name: str) -> bool:
     return any(name in code.co_names and name in _fields_set_by(code) for code in _methods(owner))
 
 
-def _methods(owner: Any) -> Iterator[CodeType]:
+@functools.cache
+def _methods(owner: Any) -> list[CodeType]:
+    codes = []
     for cls in getattr(owner, "__mro__", ()):
         for name, member in vars(cls).items():
             if inspect.isfunction(member) and inspect.isfunction(own := _function(cls, name)):
-                yield own.__code__
+                codes.append(own.__code__)
+    return codes
 
 
 @functools.cache
 def _fields_set_by(code: CodeType) -> set[str]:
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    return {
-        store.argval
-        for load, store in itertools.pairwise(steps)
-        if store.opname == "STORE_ATTR"
-        # From Python 3.13, one instruction may load the value and `self` together.
-        and (load.argval[-1] if isinstance(load.argval, tuple) else load.argval) == "self"
-    }
+    """From the raw bytes: `dis.get_instructions` would add a twentieth to upstream's import."""
+    fields, high, raw = set(), 0, code.co_code
+    for operation, argument in zip(raw[::2], raw[1::2], strict=True):
+        if operation == _STORE_ATTR:
+            fields.add(code.co_names[high | argument])
+        high = (high | argument) << 8 if operation == dis.EXTENDED_ARG else 0
+    return fields
 
 
-def _words(code: CodeType) -> Iterator[object]:
-    yield from code.co_names + code.co_varnames + code.co_cellvars
+@functools.cache
+def _words(code: CodeType) -> set[object]:
+    words: set[object] = {*code.co_names, *code.co_varnames, *code.co_cellvars}
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _words(constant)
+            words |= _words(constant)
         else:
-            yield from constant if isinstance(constant, (tuple, frozenset)) else [constant]
+            words.update(constant if isinstance(constant, (tuple, frozenset)) else [constant])
+    return words

@@ -85,7 +85,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
         *functions_of(late.LateWork, but=("_run",)),
         *functions_of(tool_results.RunningTool, but=("_record", "_announce")),
         *functions_of(timing.Timing),
-        *functions_of(tasks.Tasks, but=("__init__", "disown", "helpers_of")),
+        *functions_of(tasks.Tasks, but=("__init__", "disown", "helpers_of", "_prune")),
         *functions_of(
             call.Call,
             but=(

@@ -101,9 +101,9 @@ class Tasks:
 
     def alive(self, *roles: Role) -> list[Task]:
         """Those in these roles, or in any, apart from the one that closes."""
-        self._prune()
+        self._tasks = [task for task in self._tasks if not task.done()]
         alive = [task for task in self._tasks if task is not self._call.closer]
-        return [t for t in alive if not roles or ((c := claim_of(t)) and c.role in roles)]
+        return [t for t in alive if (c := claim_of(t)) and c.role in roles] if roles else alive
 
     def helpers_of(self, task: Task) -> list[Task]:
         return [other for other in self.alive() if (c := claim_of(other)) and c.serves is task]
@@ -123,7 +123,9 @@ class Tasks:
         return self._may_run_late(task) and self._has_time()
 
     def late(self, *roles: Role, even_if_overdue: bool = False) -> list[Task]:
-        tasks = self.alive(*roles) if even_if_overdue or self._has_time() else []
+        tasks = self.alive(*roles)
+        if not (tasks and (even_if_overdue or self._has_time())):
+            return []
         return [task for task in tasks if self._may_run_late(task) and not reaping.is_held(task)]
 
     def prompt(self, *roles: Role) -> list[Task]:

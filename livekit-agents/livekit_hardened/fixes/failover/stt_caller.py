@@ -16,6 +16,7 @@ from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
 from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
 
 from ...patching import log_own_error
+from ...providers.hedging import hedge_delay
 from ...settings import logger
 from . import stt_limits as limits
 from .stt_leg import Leg, needs_flush
@@ -43,20 +44,43 @@ class Caller:
         self.unanswered: list[Unanswered] = []
         self.last_words_at = -math.inf
         """The loop time of the latest transcript, interim or final, or of the end of the input."""
+        self.plays_until = self._clock()
+        """The loop time at which the audio so far would have been played, as of the last look."""
         self.on_utterance: Callable[[], None] | None = None
         self._has_overflowed = False
         self._read = 0.0  # the furthest that any provider has read
         self._flushed = -math.inf
+        self._resumed: float | None = None  # the start of an utterance that went on after a pause
+        self._paced = 0.0  # how much of the tape `plays_until` covers
 
     def note_voice(self, is_speaking: bool, event: vad.VADEvent | None) -> None:
         now = self.tape.end + length_of(self._outer._input_ch._queue)
         silence = event.silence_duration if event and not is_speaking else 0.0
         if event is not None:  # at an end too, since the stream may have opened in mid-utterance
             self.owed.voice_began(now - silence - event.speech_duration)
-        if not is_speaking and self.owed.caller_is_speaking:
-            self._expect(self.owed.voice_ended(now - silence, now))
+        if is_speaking:
+            self._resume_after_short_pause(now)
+        elif self.owed.caller_is_speaking:
+            span = self.owed.voice_ended(now - silence, now)
+            if span and self._resumed is not None:
+                span = self._resumed, now
+            self._resumed = None
+            if event is not None or self.tape.input_ended:
+                self._expect(span)
+            elif span:  # a mute gives the provider no silence to end on, so wait for the VAD
+                self._resumed = span[0]
             if self.on_utterance:
                 self.on_utterance()
+
+    def _resume_after_short_pause(self, now: float) -> None:
+        """The provider may have heard no end, so it owes nothing until the caller stops again."""
+        self._resumed = None
+        if self.unanswered:
+            start, end = self.unanswered[-1].span
+            delay = hedge_delay(self._outer._fallback_adapter)
+            if now - end < min(limits.SHORT_PAUSE, math.inf if delay is None else delay):
+                self._resumed = start
+                self.unanswered.pop()
 
     def note_event(self, leg: Leg, event: SpeechEvent) -> bool:
         """Any but a final transcript with words. Returns whether an utterance has ended."""
@@ -76,6 +100,7 @@ class Caller:
     def note_final(self, leg: Leg, text: str, place: Span | None) -> None:
         self.owed.note_final(words_of(text), place, leg.read_until(), self.tape.end)
         self.unanswered.clear()
+        self._resumed = None
         self.last_words_at = self._clock()
 
     def note_flush(self) -> None:
@@ -85,7 +110,13 @@ class Caller:
     def note_reading(self, leg: Leg) -> None:
         self._read = max(self._read, leg.read_until())
 
+    def note_pace(self) -> None:
+        """A recording may be pushed at once, to a server that works no faster than it plays."""
+        added, self._paced = self.tape.end - self._paced, self.tape.end
+        self.plays_until = max(self.plays_until + added, self._clock())
+
     def note_end_of_input(self) -> None:
+        self.note_pace()
         self.last_words_at = self._clock()
         owed, tape = self.owed, self.tape
         if owed.caller_is_speaking:
@@ -121,6 +152,7 @@ class Caller:
         return max(position, self.owed.settled) >= self.tape.start - ROUNDING
 
     def tidy(self, slowest: Leg) -> None:
+        self.note_pace()
         tape, read = self.tape, slowest.read_until()
         is_full = tape.end - tape.start > limits.REPLAY_LIMIT - limits.LOOK_BACK
         if is_full and read < tape.start - ROUNDING and not self._has_overflowed:

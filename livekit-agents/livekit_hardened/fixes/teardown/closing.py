@@ -87,9 +87,9 @@ class Close:
         with contained(call, "recording the close"):
             steps = [step for step in call.ledger.steps if step.attempts != before.get(step)]
             span = close_span.get(call) or trace.get_current_span()
-            telemetry.record_close(
-                self._report(), steps, self._timing.started, span, retry=is_retry
-            )
+            healthy = not call.forced and all(step.outcome == "ok" for step in call.ledger.steps)
+            report = self._report(with_steps=not healthy)  # they take time, and nothing reads them
+            telemetry.record_close(report, steps, self._timing.started, span, retry=is_retry)
 
     async def _run(self, is_retry: bool) -> None:
         if is_retry:
@@ -197,9 +197,9 @@ class Close:
 
     def _own_tasks(self) -> list[Task]:
         """Those that this close must end. Late work is not among them, even once it is overdue."""
-        tasks = self._call.tasks
-        late = tasks.late(even_if_overdue=self._call.late_work is not None)
-        return [task for task in tasks.alive() if task not in late]
+        tasks, overdue_too = self._call.tasks, self._call.late_work is not None
+        late = tasks.late(even_if_overdue=overdue_too) if (alive := tasks.alive()) else []
+        return [task for task in alive if task not in late]
 
     def _toolsets_closing(self) -> list[Task]:
         """They may run late, but get the `close` budget like any other release first."""
@@ -258,7 +258,7 @@ class Close:
         self._call.tasks.report_late(task)
         self._call.tasks.cancel(task)
 
-    def _report(self) -> CloseReport:
+    def _report(self, *, with_steps: bool = True) -> CloseReport:
         call, now = self._call, self._loop.time()
         under_way = call.closer is not None
         return CloseReport(
@@ -266,5 +266,5 @@ class Close:
             duration=round(self._spent + under_way * (now - self._timing.started), 3),
             forced=call.forced,
             finished=not under_way,
-            steps=call.ledger.reports(now),
+            steps=call.ledger.reports(now) if with_steps else (),
         )

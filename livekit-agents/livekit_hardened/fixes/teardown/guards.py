@@ -16,7 +16,6 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
 from ... import budgets
-from ...call.api import teardown_budget
 from ...call.call import Call, call_of
 from ...call.tasks import Role, claim_of, current_claim, note_cancelled, served_task
 from ...patching import Original, Patch
@@ -25,7 +24,7 @@ from . import activities, nested, tool_results
 from .after_close import Overtaken
 from .releases import releasing
 from .resources import note_toolsets_in_use, watch_activity, watch_session
-from .steps import closing_here, contained, note_close_span, upstream_step
+from .steps import budget_of, closing_here, contained, note_close_span, upstream_step
 
 
 def _closing_around() -> Call | None:
@@ -42,7 +41,7 @@ def _note_activity(self: AgentActivity, *_: Any, **__: Any) -> None:
 
 def _share_for_hooks(call: Call) -> float:
     """Cancelled hooks get time to unwind. Those that run on are not waited for."""
-    return 0.5 if budgets.ends_with_drain(teardown_budget(call.session)) else budgets.LATE_SHARE
+    return 0.5 if budgets.ends_with_drain(budget_of(call)) else budgets.LATE_SHARE
 
 
 async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,16 @@ from collections.abc import Iterator
 from opentelemetry import trace
 
 from ...aio.ledger import Step
+from ...call.api import teardown_budget
 from ...call.call import Call, call_of
-from ...patching import Slot
+from ...patching import Slot, attached
 
 close_span = Slot[trace.Span]("close_span")
 """On a call: the span of upstream's close, which the degraded steps go under."""
+
+
+budget_of = attached("budget", lambda call: teardown_budget(call.session))
+"""A call's budget, as it was when its close began."""
 
 
 def note_close_span(call: Call) -> None:

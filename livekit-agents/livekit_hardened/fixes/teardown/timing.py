@@ -10,12 +10,13 @@ from ... import budgets
 from ...call.api import teardown_budget
 from ...call.call import Call
 from .playout import playout_of
-from .steps import contained
+from .steps import budget_of, contained
 
 
 class Timing:
     def __init__(self, call: Call) -> None:
-        self._call, self.budget = call, teardown_budget(call.session)
+        self._call, is_retry = call, call.ledger.close_has_begun
+        self.budget = teardown_budget(call.session) if is_retry else budget_of(call)
         self._loop = asyncio.get_running_loop()
         self._timers: list[asyncio.TimerHandle] = []
         self.started = self._loop.time()
