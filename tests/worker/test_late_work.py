@@ -5,9 +5,10 @@ import contextlib
 import multiprocessing
 import os
 import threading
-from multiprocessing import forkserver
+from multiprocessing import connection, forkserver
 
 import pytest
+from livekit.agents import AgentServer
 from livekit.plugins.faults import run
 
 from support import before
@@ -96,9 +97,11 @@ async def test_a_long_shutdown_process_timeout_is_honoured(tmp_path):
 @regression
 def test_two_threads_read_one_exit_code(monkeypatch):
     """As the worker's do, when one job ends while another starts."""
+    with pytest.raises(RuntimeError):  # it has no entrypoint, and so goes no further
+        run(AgentServer().run())
     process = multiprocessing.get_context("forkserver").Process(target=os.getpid)
     process.start()
-    multiprocessing.connection.wait([process.sentinel])
+    connection.wait([process.sentinel])
     read, both_reading = forkserver.read_signed, threading.Barrier(2)
 
     def read_together(descriptor):

@@ -10,9 +10,9 @@ import struct
 import sys
 import threading
 from contextvars import ContextVar
-from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
+from livekit.agents import AgentServer
 from livekit.agents.ipc import proto
 from livekit.agents.ipc.job_executor import JobStatus
 from livekit.agents.ipc.job_proc_executor import ProcJobExecutor
@@ -20,7 +20,7 @@ from livekit.agents.ipc.job_thread_executor import ThreadJobExecutor
 from livekit.agents.utils import aio
 
 from ... import budgets
-from ...patching import Original, Patch, Slot
+from ...patching import Original, Patch, Slot, wrap_subclass
 
 
 class Terms(NamedTuple):
@@ -88,19 +88,26 @@ async def _read_messages(
             pong_timeout.reset(max(patience, self._opts.close_timeout) + 2 * budgets.EXIT_TIME)
 
 
-_NO_WAIT = 0 if sys.platform == "win32" else os.WNOHANG
 _reading_exit_code = threading.Lock()
 
 
-def _poll(original: Original, self: Any, flag: int = _NO_WAIT, *args: Any, **kwargs: Any) -> Any:
+def _serialize_polls(*_: Any, **__: Any) -> None:
     """Starting a job polls all the others, and of two threads that read an exit code one gets 255.
 
-    The job would then be reported as failed.
+    The job would then be reported as failed. Only a worker needs these imports.
     """
-    if flag != _NO_WAIT and self.returncode is None:
-        wait([self.sentinel])
-    with _reading_exit_code:
-        return original(self, _NO_WAIT, *args, **kwargs)
+    if sys.platform == "win32":
+        return
+    from multiprocessing.connection import wait
+    from multiprocessing.popen_forkserver import Popen
+
+    def poll(original: Original, self: Popen, flag: int = os.WNOHANG) -> Any:
+        if flag != os.WNOHANG and self.returncode is None:
+            wait([self.sentinel])
+        with _reading_exit_code:
+            return original(self, os.WNOHANG)
+
+    wrap_subclass(Popen, "poll", poll)
 
 
 async def _main_task(original: Original, self: ThreadJobExecutor, *args: Any, **kw: Any) -> None:
@@ -127,7 +134,4 @@ def plan(patch: Patch) -> None:
     patch.require(ProcJobExecutor, "_shutting_down_fut", "_session_end_timeout")
     patch.calls(aio.Sleep, "reset", ...)
     patch.wrap(ProcJobExecutor, "_read_ipc_task", _read_messages)
-    if sys.platform != "win32":
-        from multiprocessing.popen_forkserver import Popen
-
-        patch.wrap(Popen, "poll", _poll)
+    patch.before(AgentServer, "run", _serialize_polls)
