@@ -144,7 +144,10 @@ class Upstream:
             for file, node in definitions:
                 a = node.args
                 given = [*a.args, *a.defaults, a.vararg, *a.kwonlyargs, *a.kw_defaults]
-                if any(given) and not a.kwarg:
+                if not any(given):
+                    column = self.texts[file].split("\n")[node.lineno - 1].index("(") + 1
+                    changes.append((file, (node.lineno, column, 0, "added=None")))
+                elif not a.kwarg:
                     changes.append((file, after_last(given, ", added=None")))
             for file, call in self.calls.get(name, ()):
                 if given := [*call.args, *call.keywords]:

@@ -118,6 +118,8 @@ def plan(patch: Patch) -> None:
         patch.require(telemetry.gen_ai, "_llm_request_attributes")
     patch.uses(_Stream, "_run", "_try_generate", "_try_recovery", "available")
     patch.uses(_Stream, "_try_generate", "chat")
+    patch.require(metrics.LLMMetrics, "ttft", "completion_tokens", "prompt_tokens", "total_tokens")
+    patch.require(metrics.LLMMetrics, "prompt_cached_tokens", "tokens_per_second")
     patch.wrap(_Stream, "_try_generate", _try_generate)
     patch.replace(_Stream, "_try_recovery", _try_recovery)
     patch.wrap(_Stream, "_run", _run, bare=True)

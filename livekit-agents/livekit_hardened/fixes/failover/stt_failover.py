@@ -103,6 +103,7 @@ def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     _adapters.require(patch, "recovering_recognize_task", "recovering_stream_task")
     stt_stream.plan(patch, _adapters)
+    patch.require(metrics.STTMetrics, "audio_duration", "streamed")
     patch.uses(_Adapter, "_recognize_impl", "_try_recognize", "_try_recovery", "available")
     patch.require(_Adapter, "_attempt_timeout")
     patch.wrap(_Adapter, "_try_recognize", _try_recognize)

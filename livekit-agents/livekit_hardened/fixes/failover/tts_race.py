@@ -147,6 +147,7 @@ class StreamedRace(_Race):
 
 
 def plan(patch: Patch) -> None:
+    patch.require(metrics.TTSMetrics, "ttfb", "audio_duration", "characters_count", "streamed")
     patch.require(tts.SynthesizeStream, "_input_buffer", "_input_ch", "_input_ended")
     patch.require(tts.SynthesizeStream, "_mtc_pending_texts", "_pushed_text", "_started_time")
     patch.uses(upstream.FallbackSynthesizeStream, "_run", "input_ch")
