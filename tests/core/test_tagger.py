@@ -4,6 +4,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from livekit.agents.observability import Tagger
 
 regression = pytest.mark.regression
+repaired_later = regression(until="1.9.0")
 
 TAGS = {"lk.success": "success", "lk.fail": "fail"}
 
@@ -19,10 +20,10 @@ def play(calls):
 @pytest.mark.parametrize(
     ("calls", "outcome", "reason"),
     [
-        pytest.param("fail:r add:lk.success", "success", None, marks=regression),
-        pytest.param("success:r add:lk.fail", "fail", None, marks=regression),
-        pytest.param("success:r remove:lk.success", None, None, marks=regression),
-        pytest.param("fail:r remove:lk.fail add:lk.fail", "fail", None, marks=regression),
+        pytest.param("fail:r add:lk.success", "success", None, marks=repaired_later),
+        pytest.param("success:r add:lk.fail", "fail", None, marks=repaired_later),
+        pytest.param("success:r remove:lk.success", None, None, marks=repaired_later),
+        pytest.param("fail:r remove:lk.fail add:lk.fail", "fail", None, marks=repaired_later),
         ("fail:r add:lk.fail", "fail", "r"),
         ("add:lk.fail success:r", "success", "r"),
         ("fail:a success:b remove:lk.fail", "success", "b"),

@@ -42,7 +42,7 @@ def export(monkeypatch, faults):
     return export
 
 
-@pytest.mark.regression
+@pytest.mark.regression(until="1.9.0")
 async def test_a_call_that_fails_late_is_exported_as_an_error(export):
     tagger = Tagger()
     tagger.success("booked")
@@ -53,7 +53,7 @@ async def test_a_call_that_fails_late_is_exported_as_an_error(export):
     assert list(records["session report"].attributes["session.tags"]) == ["lk.fail"]
 
 
-@pytest.mark.regression
+@pytest.mark.regression(until="1.9.0")
 async def test_a_success_is_not_exported_with_the_reason_of_a_failure(export):
     tagger = Tagger()
     tagger.fail("no answer")
