@@ -22,6 +22,9 @@ SLACK = 0.25
 UNWIND_SHARE, MAX_UNWIND = 0.1, 1.0
 REAP_SHARE, MAX_REAP = 0.25, 0.5
 
+# Before the last tasks are cancelled: enough for a release that has only just begun.
+LAST_CHANCE = 0.03
+
 # Upstream's own close gets most of that time; the rest is for what it did not reach.
 UPSTREAM_SHARE = 0.7
 

@@ -80,7 +80,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     [
         *functions_of(
             closing.Close,
-            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel", "_wait_briefly"),
+            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel"),
         ),
         *functions_of(late.LateWork, but=("_run",)),
         *functions_of(tool_results.RunningTool, but=("_record", "_announce")),

@@ -113,7 +113,7 @@ def _probe_streamed(self: _Streamed, provider: tts.TTS[Any]) -> None:
 
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
-    _adapters.require(patch, *_PROBE_FIELDS * upstream_is_at_least("1.6.9"))
+    _adapters.require(patch, *(_PROBE_FIELDS if upstream_is_at_least("1.6.9") else ()))
     if upstream_is_at_least("1.9.0"):
         patch.require(upstream, "_in_recovery_probe")
     patch.require(_Streamed, "_pushed_tokens")

@@ -172,10 +172,8 @@ class Close:
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
         unwinding = self._own_tasks()
         self._cancel_once(unwinding, report=call.forced)
-        if call.ledger.round == 1:  # those that upstream has just cancelled are not late yet
-            unwinding += call.tasks.late(Role.NODE, Role.SPEECH, Role.BACKGROUND) * (
-                not call.forced
-            )
+        if not call.forced and call.late_work is None:  # a node's clean-up is as a rule quick
+            unwinding += call.tasks.late(Role.NODE, Role.SPEECH, Role.BACKGROUND)
         await self._wait_for(unwinding, 0.25)
 
         for old in call.resources.take_left_over():
@@ -190,7 +188,7 @@ class Close:
             release_if_due(call, step)
         if tasks := self._own_tasks():
             silence_streams(call)
-            await self._wait_briefly(tasks)
+            await asyncio.wait(tasks, timeout=budgets.LAST_CHANCE)
             await reaping.reap(self._own_tasks, self._timing.ends_at, self._report_and_cancel)
         if call.session._activity_lock.locked():  # by a task that will not die, or a late one
             call.session._activity_lock = asyncio.Lock()
@@ -207,9 +205,6 @@ class Close:
             step for step in self._call.ledger.running() if step.round == self._call.ledger.round
         )
         return [s.task for s in steps if s.task and isinstance(s.target, llm.Toolset)]
-
-    async def _wait_briefly(self, tasks: list[Task]) -> None:
-        await asyncio.wait(tasks, timeout=min(budgets.REPEAT, budgets.SLACK / 8))
 
     async def _wait_for(self, tasks: list[Task], fraction: float) -> None:
         if tasks:
