@@ -20,6 +20,8 @@ class _Layer(NamedTuple):
     wrapper: Callable[..., Any]
     bare: bool
     outermost: bool
+    is_note: bool = False
+    """The wrapper only looks at the arguments, before the original runs."""
 
 
 class _Method:
@@ -41,7 +43,10 @@ class _Method:
     def _install(self) -> None:
         function = self._body
         for layer in sorted(self.layers, key=lambda layer: layer.outermost):
-            function = _route(function, layer.wrapper, bare=layer.bare)
+            if layer.is_note:
+                function = _noting(function, layer.wrapper)
+            else:
+                function = _route(function, layer.wrapper, bare=layer.bare)
         setattr(self._owner, self._name, function)
 
 
@@ -97,16 +102,8 @@ class Patch(Seams):
 
     def before(self, owner: Any, name: str, note: Callable[..., object]) -> None:
         """Call `note` with the method's arguments first. An error in it costs the call nothing."""
-
-        def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            try:
-                note(*args, **kwargs)
-            except Exception:
-                log_own_error(name)
-            return original(*args, **kwargs)
-
         self.fits(owner, name, note, skip=0)
-        self._add(owner, name, _Layer(wrapper, False, False))
+        self._add(owner, name, _Layer(note, False, False, is_note=True))
 
     def after(self, owner: Any, name: str, note: Callable[..., object]) -> None:
         """Like `before`, once a plain method has returned."""
@@ -208,3 +205,23 @@ def _route(original: Original, wrapper: Callable[..., Any], *, bare: bool = Fals
 
     chosen = call_async if inspect.iscoroutinefunction(original) and not bare else call
     return functools.wraps(original)(chosen)
+
+
+def _noting(original: Original, note: Callable[..., object]) -> Any:
+    """Like `_route`, without its extra call: these run for every frame and event."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            note(*args, **kwargs)
+        except Exception:
+            log_own_error(original.__name__)
+        return original(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        try:
+            note(*args, **kwargs)
+        except Exception:
+            log_own_error(original.__name__)
+        return await original(*args, **kwargs)
+
+    return functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)

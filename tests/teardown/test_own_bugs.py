@@ -117,6 +117,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "detach_io",
                 "note_toolsets_in_use",
                 "set_up_since_close",
+                "watch_devices",
                 "watch_activity",
             ),
         ),

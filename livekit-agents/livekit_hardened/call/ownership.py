@@ -56,20 +56,17 @@ _ROLES = {
 }
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
+_FIXED_NAMES = ("Future", "Event", "Task", "CancelledError", "FIRST_COMPLETED", "iscoroutine")
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 
-def spawn_for(
-    adoption: _Adoption | None,
-    work: Coroutine[Any, Any, Any],
-    *,
-    helper: bool = True,
-    **options: Any,
-) -> Task:
-    """Create a task that is its session's from its first step on.
+def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
+    """Create a task that is its session's from its first step on, and serves the running task."""
+    return _spawn(adoption, work, True, options)
 
-    A `helper` serves the running task, and is late for as long as that is.
-    """
+
+def _spawn(adoption: _Adoption | None, work: Any, helper: bool, options: dict[str, Any]) -> Task:
+    """A `helper` is late for as long as the task that it serves is."""
     if adoption is None:
         return asyncio.create_task(work, **options)
     serves = served_task() if helper and adoption[1] is not Role.PROBE else None
@@ -144,9 +141,9 @@ def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
 
 def _adoption(source: Role | FrameType, task_name: str | None = None) -> _Adoption | None:
     try:
-        if isinstance(source, Role):
-            return _inherited(source)
-        return _adoption_by(source, task_name or "")
+        if isinstance(source, FrameType):
+            return _adoption_by(source, task_name or "")
+        return _inherited(source)
     except Exception:
         log_own_error("finding a task's session")
         return None
@@ -162,6 +159,8 @@ class _Asyncio:
     def __init__(self, role: Role | None) -> None:
         # A background task of theirs is one that a node or a tool starts for itself.
         vars(self).update(_role=role, _helper=role is Role.BACKGROUND)
+        # Used dozens of times a turn, and `__getattr__` is reached only after a failed look-up.
+        vars(self).update({name: getattr(asyncio, name) for name in _FIXED_NAMES})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(asyncio, name)
@@ -179,20 +178,18 @@ class _Asyncio:
         if role is Role.SPEECH and getattr(coro, "__name__", None) in _NODES:
             role = Role.NODE
         adoption = _adoption(role or sys._getframe(1), options.get("name"))
-        return spawn_for(adoption, coro, helper=self._helper, **options)
+        return _spawn(adoption, coro, self._helper, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
         # Upstream uses it for a reply's waits.
-        return spawn_for(_adoption(Role.SPEECH), awaitable, helper=False)
+        return _spawn(_adoption(Role.SPEECH), awaitable, False, {})
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         source = self._role or sys._getframe(1)
         children = [
-            spawn_for(_adoption(source), child, helper=False)
-            if asyncio.iscoroutine(child)
-            else child
+            _spawn(_adoption(source), child, False, {}) if asyncio.iscoroutine(child) else child
             for child in awaitables
         ]
         return asyncio.gather(*children, **options)

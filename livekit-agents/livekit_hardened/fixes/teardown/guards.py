@@ -23,7 +23,7 @@ from ...seams import upstream_is_at_least
 from . import activities, nested, tool_results
 from .after_close import Overtaken
 from .releases import releasing
-from .resources import note_toolsets_in_use, watch_activity, watch_session
+from .resources import note_toolsets_in_use, watch_activity, watch_devices, watch_session
 from .steps import budget_of, closing_here, contained, note_close_span, upstream_step
 
 
@@ -75,7 +75,7 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
                 await self._pause_scheduling_task()
     if call.forced:
         activities.end_speech(self)
-    watch_session(call)
+    watch_devices(call)  # on_exit may have changed them, and upstream detaches them next
     return None
 
 
@@ -147,7 +147,9 @@ _upstream_cancel_and_wait = aio.cancel_and_wait
 @functools.wraps(_upstream_cancel_and_wait)
 async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
     # Runs a dozen times a turn, so it does without `Patch.wrap`.
-    claim = current_claim() if futures else None
+    if not futures:
+        return await _upstream_cancel_and_wait(**options)
+    claim = current_claim()
     if claim and claim.call.forced and claim.role is Role.RELAY:  # a reply that we interrupted
         late = claim.call.tasks.late(Role.WORK)
         futures = tuple(future for future in futures if future not in late)

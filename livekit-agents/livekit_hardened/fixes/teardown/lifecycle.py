@@ -84,6 +84,10 @@ def _others_late_work(call: Call) -> Task | None:
     return call.late_work
 
 
+def _has_own_code(task: Task) -> bool:
+    return bool(stacks.component(stacks.of_task(task)))
+
+
 async def _join(call: Call, closer: Task) -> None:
     """A caller that the close is waiting for must not wait in turn. That can begin at any time."""
     is_part_of_close = functools.partial(_is_part_of, call)
@@ -91,12 +95,11 @@ async def _join(call: Call, closer: Task) -> None:
     if caller is None or is_part_of_close(caller):
         return
     with contained(call, "looking for a circular wait"):
-        # A task with code of its own may be awaited only briefly, and must not go on too early.
-        patience = budgets.CIRCULAR_WAIT if stacks.component(stacks.of_task(caller)) else 0.0
         awaited_for, pause = 0.0, budgets.REPEAT * 5
         while not closer.done():
             awaited_for = awaited_for + pause if waits.is_awaited(caller, is_part_of_close) else 0.0
-            if awaited_for > patience:
+            # A task with code of its own may be awaited only briefly, and must not go on too early.
+            if awaited_for > budgets.CIRCULAR_WAIT or (awaited_for and not _has_own_code(caller)):
                 return
             await asyncio.wait([closer], timeout=pause)
         return

@@ -32,8 +32,7 @@ def watch_session(call: Call) -> list[Step]:
     """Watch what the session holds now. Returns what upstream's close releases directly."""
     session = call.session
     with contained(call, "listing the session's resources"):
-        devices = [getattr(getattr(session, side), kind) for side, kind in _IO]
-        _watch(call, session, devices, "on_detached")
+        _watch_devices(call)
         if room := session._room_io:
             _watch(call, session, [getattr(room, part) for part in _ROOM_PARTS])
         if host := _own_host(session):
@@ -42,6 +41,16 @@ def watch_session(call: Call) -> list[Step]:
         parts = [session._amd, session._recorder_io, session._ivr_activity, host, room]
         return _watch(call, session, [*parts, *_toolsets(session.tools)])
     return []
+
+
+def watch_devices(call: Call) -> None:
+    with contained(call, "listing the session's devices"):
+        _watch_devices(call)
+
+
+def _watch_devices(call: Call) -> None:
+    devices = [getattr(getattr(call.session, side), kind) for side, kind in _IO]
+    _watch(call, call.session, devices, "on_detached")
 
 
 def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
