@@ -69,24 +69,26 @@ def default_budget(*, may_raise: bool = False) -> TeardownBudget:
         ("close", CLOSE_TIMEOUT),
         ("finish", FINISH_TIMEOUT),
     ):
-        if text := _read(name):
-            with contextlib.suppress(ValueError):
-                if (value := float(text)) >= 0:
-                    given[field] = value
-                    continue
+        if _read(name):
             instead = f"using {getattr(TeardownBudget(**given), field):g}"
-            _reject(name, "seconds, 0 or more, or inf", instead, may_raise=may_raise)
+            if (value := _seconds(name, instead, may_raise=may_raise)) is not None:
+                given[field] = value
     return TeardownBudget(**given)
 
 
 def default_hedge_delay(*, may_raise: bool = False) -> float | None:
     """Read afresh for each request. None if it is not set."""
-    if not (text := _read(HEDGE_DELAY)):
+    return _seconds(HEDGE_DELAY, "ignoring it", may_raise=may_raise)
+
+
+def _seconds(name: str, instead: str, *, may_raise: bool) -> float | None:
+    """None if the variable is not set, or is bad."""
+    if not (text := _read(name)):
         return None
     with contextlib.suppress(ValueError):
         if (value := float(text)) >= 0:
             return value
-    _reject(HEDGE_DELAY, "seconds, 0 or more, or inf", "ignoring it", may_raise=may_raise)
+    _reject(name, "seconds, 0 or more, or inf", instead, may_raise=may_raise)
     return None
 
 
