@@ -11,7 +11,7 @@ from livekit_hardened import patching, registry, status
 
 ROWS = [
     {"aio"},
-    {"budgets", "patching", "replaced_bodies", "seams", "settings", "telemetry"},
+    {"budgets", "metrics", "patching", "replaced_bodies", "seams", "settings", "telemetry"},
     {"call"},
     {"providers"},
     {"fixes"},
