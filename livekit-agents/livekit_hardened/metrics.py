@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from opentelemetry import metrics
 
@@ -11,11 +12,11 @@ from .patching import log_own_error
 
 Labels = dict[str, str | bool]
 
-MOST_LABEL_VALUES = 50
+MOST_LABEL_VALUES = 100
 """For each label of a metric, in one process. Further values are counted as `other`."""
 
 _meter = metrics.get_meter("livekit-agents-hardened")
-sinks: list[Callable[[Metric, float, Labels], object]] = []
+sinks: tuple[Callable[[Metric, float, Labels], object], ...] = ()
 
 
 @dataclass(eq=False)
@@ -24,7 +25,8 @@ class Metric:
 
     name: str
     description: str
-    labels: tuple[str, ...] = ()
+    fixed_labels: tuple[str, ...] = ()
+    """Their values are ours, or names of classes. Prometheus gets no others."""
     buckets: tuple[float, ...] = ()
     _seen: dict[str, set[str | bool]] = field(default_factory=dict, init=False)
 
@@ -40,7 +42,7 @@ class Metric:
     def record(self, value: float = 1, /, **labels: str | bool) -> None:
         """An error here costs the call nothing."""
         try:
-            bounded = {name: self._bounded(name, labels[name]) for name in self.labels}
+            bounded = {name: self._bounded(name, label) for name, label in labels.items()}
             self._export(value, bounded)
             for sink in sinks:
                 sink(self, value, bounded)
@@ -54,6 +56,26 @@ class Metric:
         return value if value in seen else "other"
 
 
+def naming(kind: str, provider: Any, providers: Sequence[Any]) -> Labels:
+    """An adapter's provider. Two of one class differ in their position."""
+    position = providers.index(provider) if provider in providers else "other"
+    return {"kind": kind, "provider": provider.label, "position": str(position)}
+
+
+_PROVIDER = ("kind", "provider", "position")
+
+CLOSES = Metric(
+    "lk.hardened.close.duration",
+    "Time that a session's close or retry took",
+    ("reason", "degraded", "retry"),
+    buckets=(0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60),
+)
+DEGRADED_STEPS = Metric(
+    "lk.hardened.close.degraded_steps", "Steps of a close that did not end well", ("outcome",)
+)
+WORK_CANCELLED = Metric("lk.hardened.work.cancelled", "Work that ran out of time", ("kind",))
+FAILOVERS = Metric("lk.hardened.failovers", "Times that a provider was marked down", _PROVIDER)
+RACES = Metric("lk.hardened.races", "Providers that won or lost a race", (*_PROVIDER, "result"))
 LOOP_RESTARTS = Metric("lk.hardened.loop.restarts", "Long-lived tasks restarted", ("loop",))
 STALLS = Metric("lk.hardened.stalls", "Stalls, by what the caller was waiting for", ("cause",))
 DEAD_AIR = Metric(

@@ -61,6 +61,7 @@ _FIXES = (
     _Fix("teardown", "teardown", "a session's close is bounded and retryable"),
     _Fix("job", "job", "a job that ends delivers everything, and exits"),
     _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
+    _Fix("metrics_export", "metrics_export", "metrics are flushed, and served to Prometheus"),
     _Fix("startup_log", "startup_log", "the worker logs the state of the fixes"),
 )
 

@@ -1,26 +1,30 @@
-"""Tells the operator how a close went: one warning, error spans and metrics."""
+"""Tells the operator how a close went: one warning, error spans and counts."""
 
 from __future__ import annotations
 
 import asyncio
+import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 from livekit.agents.telemetry import tracer
-from opentelemetry import metrics, trace
+from opentelemetry import trace
+from opentelemetry.metrics import get_meter_provider
 
+from . import metrics
 from .aio.ledger import Step
 from .aio.report import CloseReport
 from .settings import logger
 
-_meter = metrics.get_meter("livekit-agents-hardened")
-_duration = _meter.create_histogram(
-    "lk.hardened.close.duration", unit="s", description="Time that a session's close or retry took"
+_KINDS_OF_WORK = (
+    ("tool", re.compile(r"tool ")),
+    ("callback", re.compile(r"shutdown callback |on_session_end$|entrypoint$")),
+    ("hook", re.compile(r"\w+\.on_\w+$")),
+    ("node", re.compile(r"\w+\.\w+_node$")),
 )
-_degraded = _meter.create_counter(
-    "lk.hardened.close.degraded_steps", description="Steps of a close that did not end well"
-)
+_counted_as_cancelled = weakref.WeakSet[Step]()
 
 
 def record_close(
@@ -32,7 +36,7 @@ def record_close(
     if not report.forced:  # work that is merely late gets its own line when it has ended
         causes = [step for step in causes if step.outcome != "running"]
     degraded = bool(causes) or (report.forced and not retry)
-    _duration.record(now - started, {"reason": report.reason, "degraded": degraded, "retry": retry})
+    metrics.CLOSES.record(now - started, reason=report.reason, degraded=degraded, retry=retry)
     if not degraded:
         return
 
@@ -70,7 +74,7 @@ def record_late_work(steps: Sequence[Step], parent: trace.Span | None) -> None:
 
 
 def _record_cause(step: Step, parent: trace.Span) -> None:
-    _degraded.add(1, {"step": step.name, "outcome": str(step.outcome)})
+    metrics.DEGRADED_STEPS.record(step=step.name, outcome=str(step.outcome))
     record_step(step, "teardown_step", parent)
 
 
@@ -78,6 +82,7 @@ def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
     """An error span for a step that did not end well."""
     now = asyncio.get_running_loop().time()
     report = step.report(now)
+    _count_if_cancelled(step)
     span = tracer.start_span(
         span_name, trace.set_span_in_context(parent), start_time=_wall_ns(step.started)
     )
@@ -94,10 +99,21 @@ def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
     span.end(_wall_ns(now if step.running else step.ended))
 
 
+def _count_if_cancelled(step: Step) -> None:
+    """Once, although work that ignores its cancellation is reported by each retry."""
+    is_cancelled_work = step.release is None and step.outcome in ("cancelled", "stuck")
+    if is_cancelled_work and step not in _counted_as_cancelled:
+        _counted_as_cancelled.add(step)
+        kinds = (kind for kind, names in _KINDS_OF_WORK if names.match(step.name))
+        metrics.WORK_CANCELLED.record(kind=next(kinds, "other"))
+
+
 def flush(seconds: float, *also: Callable[[], object]) -> None:
     """Export what is pending, blocking for at most `seconds`: the SDK does not keep to timeouts."""
     providers = getattr(tracer, "_tracer_provider", None), trace.get_tracer_provider()
-    flushes = [getattr(p, "force_flush", None) for p in {*providers, metrics.get_meter_provider()}]
+    # One that the application has shut down has exported everything, and would only complain.
+    live = [p for p in {*providers, get_meter_provider()} if not getattr(p, "_shutdown", False)]
+    flushes = [getattr(provider, "force_flush", None) for provider in live]
     threads = [threading.Thread(target=f, daemon=True) for f in (*flushes, *also) if f]
     ends = time.monotonic() + seconds
     for thread in threads:

@@ -8,6 +8,7 @@ from livekit import rtc
 from livekit.agents import Agent, AgentServer, JobExecutorType, llm, stt, tts, utils
 from livekit.agents.observability import Tagger
 from livekit.plugins import faults as fakes
+from prometheus_client import REGISTRY
 
 from failover.rigs import Rig
 from livekit_hardened import TeardownBudget, close_report, set_hedge_delay, set_teardown_budget
@@ -200,6 +201,15 @@ async def job(*, bad_callback=True):
     return delivered
 
 
+async def metrics_export():
+    rig = Rig(faults := fakes.Faults(), "llm", "request")
+    faults.fail(rig.primary)
+    labels = {"kind": "llm", "provider": "primary", "position": "0"}
+    count = functools.partial(REGISTRY.get_sample_value, "lk_hardened_failovers_total", labels)
+    earlier = count() or 0
+    return await rig.request(), (count() or 0) - earlier, await healthy_job()
+
+
 async def healthy_job():
     return "billing" in await job(bad_callback=False)
 
@@ -211,11 +221,12 @@ PROGRAMS = {
     "job_telemetry": healthy_job,
     "startup_log": healthy_job,
 }
+REAL_TIME = (job, healthy_job, metrics_export)
 
 
 def result_of(fix):
     program = PROGRAMS.get(fix) or globals()[fix]
     try:
-        return fakes.run(program(), virtual_time=program not in (job, healthy_job))
+        return fakes.run(program(), virtual_time=program not in REAL_TIME)
     except Exception as error:
         return repr(error)

@@ -11,6 +11,7 @@ from typing import Any
 
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
+from .. import metrics
 from ..call.tasks import Role, Task, claim_of, current_claim
 from ..patching import Original, Patch, attached, log_own_error
 from ..settings import logger
@@ -140,6 +141,13 @@ class Health:
 
     def witness(self, provider: Any, *, probe: bool) -> Witness:
         return Witness(self, provider, self._record(provider), probe=probe)
+
+    def count_race(self, winner: Any, losers: Sequence[Any]) -> None:
+        kind = self._kind.event_name.partition("_")[0]
+        for result, providers in (("won", [winner]), ("lost", losers)):
+            for provider in providers:
+                labels = metrics.naming(kind, provider, self.providers)
+                metrics.RACES.record(**labels, result=result)
 
     @contextlib.contextmanager
     def evidence(

@@ -53,7 +53,7 @@ class Race(Generic[_T]):
         self._loop = asyncio.get_running_loop()
         self._order: Sequence[Any] = ()
         self._turn = -1
-        self._all_down = False
+        self._all_down = self._was_hedged = False
         self._failed: set[int] = set()
         self._unasked: list[int] = []
         self._running: list[Attempt] = []
@@ -161,7 +161,7 @@ class Race(Generic[_T]):
 
     async def _run(self, ask: Ask[_T]) -> None:
         """Until there is a winner, or everyone from this turn on has failed."""
-        self._ask, self._empty = ask, None
+        self._ask, self._empty, self._was_hedged = ask, None, False
         self._unasked = [p for p in range(self._turn, len(self._order)) if p not in self._failed]
         while self._winner is None:
             self._woken = self._loop.create_future()
@@ -187,6 +187,7 @@ class Race(Generic[_T]):
         witness = self.health.witness(self._order[place], probe=self.is_probe)
         attempt = Attempt(self, place, witness, self._loop.time())
         if self._running:
+            self._was_hedged = True
             behind = self._running[-1].provider.label
             logger.info("%s has not answered; asking %s too", behind, attempt.provider.label)
         self.attempts.append(attempt)
@@ -254,6 +255,8 @@ class Race(Generic[_T]):
             winner.witness.won()
             if len(self.attempts) > 1:
                 self.note_winner(winner)
+            if self._was_hedged:
+                self.health.count_race(winner.provider, [loser.provider for loser in losers])
             for loser in losers:
                 if loser.errored or has_come(loser.silent_at(), now - self.ticker.blocked()):
                     loser.witness.failed(for_certain=False)

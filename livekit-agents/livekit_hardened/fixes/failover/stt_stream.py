@@ -214,6 +214,7 @@ class Failover:
             winner.leg.provider.label,
             extra={"streamed": True},
         )
+        self._health.count_race(winner.leg.provider, list(silent_since))
         for provider, since in silent_since.items():
             witness = self._health.witness(provider, probe=False)
             if now - since >= self._patience.timeout:
@@ -316,6 +317,8 @@ class Failover:
                 leg.repeats.forget()
             self._health.witness(leg.provider, probe=False).won()
             self._probes.note_words()
+            if self._rivals:
+                self._health.count_race(leg.provider, [r.leg.provider for r in self._rivals])
             self._dismiss_rivals()
             self._caller.note_final(leg, text_of(fresh) if fresh else "", place)
         elif fresh is not None and self._caller.note_event(leg, fresh):

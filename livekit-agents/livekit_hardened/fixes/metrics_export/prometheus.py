@@ -1,0 +1,101 @@
+"""Our metrics in upstream's Prometheus client: in its multiprocess directory, or its registry."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import threading
+from typing import Any
+
+from livekit.agents import AgentServer, JobExecutorType
+from prometheus_client import REGISTRY, Counter, Histogram, values
+
+from ... import metrics
+from ...patching import Patch
+from ...settings import logger
+
+_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
+
+_creating = threading.Lock()
+_series: dict[tuple[object, ...], Counter | Histogram] = {}
+
+
+def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> None:
+    # The worker sets the variable as it starts, long after the client has made up its mind.
+    directory = os.environ.get(_DIRECTORY)
+    key = (metric, directory, *(labels[name] for name in metric.fixed_labels))
+    if (series := _series.get(key)) is None:
+        with _creating:
+            series = _series[key] = _create(metric, directory, key[2:])
+    if isinstance(series, Histogram):
+        series.observe(value)
+    else:
+        series.inc(value)
+
+
+def _create(metric: metrics.Metric, directory: str | None, labels: tuple[object, ...]) -> Any:
+    words = [str(label).lower() if isinstance(label, bool) else label for label in labels]
+    usual = values.ValueClass
+    if directory:  # the client has no other way to choose a series' file
+        values.ValueClass = _values_in(directory)
+    try:
+        family = _family(metric, directory)
+        return family.labels(*words) if words else family
+    finally:
+        values.ValueClass = usual
+
+
+@functools.cache
+def _family(metric: metrics.Metric, directory: str | None) -> Counter | Histogram:
+    name, labels = metric.name.replace(".", "_"), metric.fixed_labels
+    registry = None if directory else REGISTRY
+    if not metric.buckets:
+        return Counter(name, metric.description, labels, registry=registry)
+    return Histogram(
+        name, metric.description, labels, unit="seconds", registry=registry, buckets=metric.buckets
+    )
+
+
+@functools.cache
+def _values_in(directory: str) -> Any:
+    def owner() -> str:
+        return _claim_files(directory, os.getpid())
+
+    return values.MultiProcessValue(owner)  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _claim_files(directory: str, pid: int) -> str:
+    """The name of the first set of files that no living process has. It counts on from there.
+
+    The client would name them by process, and each call would leave more for every scrape to read.
+    """
+    if sys.platform == "win32":  # jobs are threads there by default
+        return f"hardened{pid}"
+    import fcntl
+
+    for number in itertools.count():
+        lock = os.open(os.path.join(directory, f"hardened{number}.lock"), os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until the process ends
+            break
+        except (BlockingIOError, PermissionError):
+            os.close(lock)
+    return f"hardened{number}"
+
+
+def _explain_missing_directory(self: AgentServer, *_: Any, **__: Any) -> None:
+    has_directory = self._prometheus_multiproc_dir or os.environ.get(_DIRECTORY)
+    in_processes = self._job_executor_type == JobExecutorType.PROCESS
+    if self._prometheus_port is not None and in_processes and not has_directory:
+        logger.info("set prometheus_multiproc_dir to see the jobs' lk_hardened_* metrics")
+
+
+def plan(patch: Patch) -> None:
+    patch.require(values, "ValueClass", "MultiProcessValue")
+    patch.require(AgentServer, "_prometheus_port", "_prometheus_multiproc_dir")
+    patch.require(AgentServer, "_job_executor_type")
+    patch.before(AgentServer, "run", _explain_missing_directory)
+    patch.assign(metrics, "sinks", (*metrics.sinks, _record))

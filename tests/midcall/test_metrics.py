@@ -1,0 +1,167 @@
+"""What each metric counts, read from the Prometheus client's registry."""
+
+import collections
+import re
+
+import pytest
+from livekit.agents import Agent, function_tool, llm
+from livekit.plugins import faults as fakes
+from prometheus_client import REGISTRY
+
+from failover.rigs import REQUESTS, Rig
+from failover.talk import Phone
+from livekit_hardened import metrics, set_hedge_delay
+from support import ROOT, before, reached, settle
+
+
+def samples():
+    found = (sample for family in REGISTRY.collect() for sample in family.samples)
+    return collections.Counter({(s.name, *s.labels.values()): s.value for s in found})
+
+
+@pytest.fixture
+def counted():
+    """What a metric has gained during the test, by its label values."""
+    earlier = samples()
+
+    def gained(name):
+        gains = (samples() - earlier).items()
+        return {key[1:]: gain for key, gain in gains if key[0] == f"lk_hardened_{name}"}
+
+    return gained
+
+
+class Clerk(Agent):
+    def __init__(self, faults):
+        super().__init__(instructions="")
+        self.faults = faults
+
+    @function_tool
+    async def charge(self):
+        """Charge the card."""
+        await self.faults.at("tool")
+
+    async def on_exit(self):
+        await self.faults.at("hook")
+
+
+async def hang_up_on_a_charge(faults):
+    session = fakes.offline_session(faults, [fakes.ToolCall("charge")])
+    await session.start(Clerk(faults))
+    session.generate_reply(user_input="Pay.")
+    await reached(faults, "tool")
+    await session.aclose()
+    await settle(70)
+    return session
+
+
+async def test_a_healthy_close_is_counted_and_nothing_else(faults, counted):
+    await hang_up_on_a_charge(faults)
+    assert counted("close_duration_seconds_count") == {("user_initiated", "false", "false"): 1}
+    assert counted("work_cancelled_total") == counted("close_degraded_steps_total") == {}
+
+
+async def test_slow_work_degrades_the_close_but_is_not_cancelled(faults, counted):
+    faults.delay("tool", 40)
+    await hang_up_on_a_charge(faults)
+    assert counted("close_duration_seconds_count") == {("user_initiated", "true", "false"): 1}
+    assert counted("work_cancelled_total") == {}
+
+
+@pytest.mark.parametrize("drain", ["", "5"])
+@pytest.mark.parametrize("fault", ["hang", "swallow_cancellation"])
+@pytest.mark.parametrize("kind", ["tool", "hook"])
+async def test_cancelled_work_is_counted_once(faults, counted, monkeypatch, kind, fault, drain):
+    monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", drain)
+    getattr(faults, fault)(kind)
+    session = await hang_up_on_a_charge(faults)
+    await session.aclose()
+    await session.aclose()
+    assert counted("work_cancelled_total") == {(kind,): 1}
+
+
+@pytest.mark.parametrize(("kind", "path"), REQUESTS)
+async def test_an_outage_is_one_failover_and_no_race(faults, counted, kind, path):
+    rig = Rig(faults, kind, path)
+    faults.fail(rig.primary)
+    assert [await rig.request(), await rig.request()] == [True, True]
+    assert counted("failovers_total") == {(kind, "primary", "0"): 1}
+    assert counted("races_total") == {}
+
+
+@pytest.mark.parametrize(("kind", "path"), REQUESTS)
+async def test_a_race_counts_its_winner_and_its_loser(faults, counted, kind, path):
+    rig = Rig(faults, kind, path)
+    set_hedge_delay(rig.adapter, 1)
+    assert await rig.request()
+    assert counted("races_total") == {}
+    faults.delay(rig.primary, 3)
+    assert await rig.request()
+    faults.delay(rig.backup, 3)
+    assert await rig.request()
+    assert counted("races_total") == {
+        (kind, *who, result): 1
+        for who in (("primary", "0"), ("backup", "1"))
+        for result in ("won", "lost")
+    }
+    assert counted("failovers_total") == {}
+
+
+async def test_a_deaf_stt_stream_loses_a_race_and_fails_over(faults, counted):
+    async with Phone(faults, {}, {}) as phone:
+        await phone.say("good morning")
+        phone.primary.is_frozen = True
+        await phone.say("my balance please", pause=11)
+        await phone.say("thank you")
+    assert counted("races_total") == {
+        ("stt", "primary", "0", "lost"): 1,
+        ("stt", "backup", "1", "won"): 1,
+    }
+    assert counted("failovers_total") == {("stt", "primary", "0"): 1}
+
+
+@pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6.5")
+async def test_two_realtime_models_of_one_name_differ_in_position(faults, counted):
+    models = [fakes.RealtimeModel(faults) for _ in range(3)]
+    session = llm.RealtimeModelFallbackAdapter(models).session()
+    for model in models[:2]:
+        model.disconnect()
+        await settle()
+    await session.aclose()
+    assert counted("failovers_total") == {("realtime", "realtime", n): 1 for n in "01"}
+
+
+@pytest.mark.skipif(before("1.9.0"), reason="the adapter came in 1.9.0")
+async def test_a_decision_models_failover_is_counted(faults, counted):
+    from failover.decisions import Judges
+
+    faults.fail("primary.evaluate")
+    assert await Judges(faults).decide() == "backup"
+    assert counted("failovers_total") == {("decision", "primary", "0"): 1}
+
+
+def test_label_values_are_bounded(counted):
+    metric = metrics.Metric("lk.hardened.bounded", "For this test", ("name",))
+    for n in range(3 * metrics.MOST_LABEL_VALUES):
+        metric.record(name=f"tenant {n}")
+    counts = counted("bounded_total")
+    assert counts.pop(("other",)) == 2 * metrics.MOST_LABEL_VALUES
+    assert len(counts) == metrics.MOST_LABEL_VALUES
+
+
+@pytest.mark.own_bug
+async def test_a_directory_that_has_gone_costs_the_call_nothing(faults, monkeypatch, caplog):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", "/no/such/directory")
+    rig = Rig(faults, "llm", "request")
+    faults.fail(rig.primary)
+    assert await rig.request()
+    assert "/no/such/directory" in caplog.text
+
+
+def test_the_docs_list_each_metric_and_no_other():
+    declared = [value for value in vars(metrics).values() if isinstance(value, metrics.Metric)]
+    page = (ROOT / "docs/monitoring.md").read_text()
+    listed = re.findall(r"^\| `(lk\.hardened\.\S+)`", page, re.MULTILINE)
+    assert sorted(listed) == sorted(metric.name for metric in declared)
+    served = tuple(name.replace(".", "_") for name in listed)
+    assert all(name.startswith(served) for name in re.findall(r"lk_hardened_\w+", page))
