@@ -10,6 +10,8 @@ from pathlib import Path
 
 EXAMPLES = {
     "stuck_tool.py": "Hang-up during a stuck tool (drain budget 2 s)",
+    "late_payment.py": "Hang-up during a 40 s payment (default budgets)",
+    "race.py": "A slow primary model (hedge delay 1 s)",
     "call_outcome.py": "A success that then fails",
     "metrics_order.py": "Metrics handlers added before start()",
     "tts_recovery.py": "A TTS provider that has recovered",
@@ -18,11 +20,9 @@ WIDTH = 44
 
 
 def run(example: str, disable: str) -> list[str]:
-    settings = {"LIVEKIT_HARDENED_DISABLE": disable, "LIVEKIT_HARDENED_DRAIN_TIMEOUT": "2"}
     command = [sys.executable, str(Path(__file__).with_name(example))]
-    result = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, timeout=120
-    )
+    env = os.environ | {"LIVEKIT_HARDENED_DISABLE": disable}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     if result.returncode:
         sys.exit(f"{example} failed:\n{result.stderr}")
     return result.stdout.splitlines()

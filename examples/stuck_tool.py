@@ -6,6 +6,8 @@ import time
 from livekit.agents import Agent, function_tool
 from livekit.plugins.faults import Faults, ToolCall, offline_session
 
+from livekit_hardened import TeardownBudget, set_teardown_budget
+
 PATIENCE = 8
 faults = Faults()
 
@@ -20,6 +22,7 @@ class Receptionist(Agent):
 async def main() -> None:
     faults.hang("database")
     session = offline_session(faults, [ToolCall("find_booking")])
+    set_teardown_budget(session, TeardownBudget(drain=2))
     closed = asyncio.Event()
     session.on("close", closed.set)
     await session.start(Receptionist(instructions="Help callers with their bookings."))
