@@ -14,7 +14,7 @@ TIMER_ERROR = 0.002
 # A goodbye that is really playing extends `drain`, but an endless one must not.
 MAX_PLAYOUT_CREDIT = 60.0
 
-# Added to `close`, so that a budget of 0 still delivers the close event. The contract allows 0.5.
+# Added to `close`, so that a budget of 0 still delivers the close event. The docs allow 0.5.
 SLACK = 0.25
 
 # Of the time after `drain`: cancelled hooks get the first part to unwind, so that interrupted

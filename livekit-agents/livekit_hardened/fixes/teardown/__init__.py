@@ -1,7 +1,7 @@
 """Defect: a close waits for ever on a stuck tool, hook or provider, stops at the first error, and
 cannot be retried. The `close` event is lost and resources leak.
 
-Guarantee: the contract in docs/teardown.md. Upstream's own close still runs, in its own order;
+Guarantee: see docs/teardown.md. Upstream's own close still runs, in its own order;
 its waits are given up one by one only after the drain budget has run out.
 Affects: every supported release.
 """
