@@ -1,0 +1,53 @@
+"""Defect: `emit` logs a handler's error, unless it is a `TypeError` or a `CancelledError`. Those
+end the task that emitted the event: the STT's reader, the VAD, a reply or a handoff.
+
+Guarantee: they are logged too when LiveKit's code emits. The application's own `emit` still raises
+them. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from types import FrameType
+from typing import Any
+
+from livekit.rtc import EventEmitter
+
+from ...call.call import call_of
+from ...patching import Original, Patch
+from ...settings import logger
+
+# The last two stand for a callback or a task of ours, with no caller to raise to.
+_NOT_THE_APPLICATION = ("livekit", "asyncio", "uvloop")
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _application_emitted(frame: FrameType | None) -> bool:
+    """Looks past our wrappers, and past any subclass's `emit`."""
+    while frame and (frame.f_code.co_name == "emit" or _package(frame) == "livekit_hardened"):
+        frame = frame.f_back
+    return frame is not None and _package(frame) not in _NOT_THE_APPLICATION
+
+
+def _goes_in_close_report(emitter: object, event: object) -> bool:
+    call = call_of(emitter)
+    return event == "close" and call is not None and call.closer is not None
+
+
+def _emit(original: Original, self: EventEmitter[Any], event: object, *args: Any, **kw: Any) -> Any:
+    try:
+        return original(self, event, *args, **kw)
+    except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
+        if _application_emitted(sys._getframe()) or _goes_in_close_report(self, event):
+            raise
+        logger.exception("a handler of the %r event failed; carrying on", event)
+        return None
+
+
+def plan(patch: Patch) -> None:
+    patch.calls(EventEmitter, "emit", ..., ...)
+    patch.wrap(EventEmitter, "emit", _emit)

@@ -1,0 +1,316 @@
+"""The STT stream and its reader."""
+
+import asyncio
+import random
+import time
+
+import pytest
+from livekit import rtc
+from livekit.agents import Agent, stt
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import tone
+
+from midcall.line import EndingSTT, Line, restarts
+from support import before, now, other_tasks, reached, settle
+
+regression = pytest.mark.regression
+tolerates_errors = pytest.mark.skipif(
+    before("1.6.6"), reason="upstream closes the session at a stream's first error"
+)
+
+
+async def ending_line(faults, agent=None, **options):
+    return await Line(faults, stt=EndingSTT(faults), **options).start(agent)
+
+
+class Filtering(Agent):
+    """Its node holds the default one in a variable, so an error leaves that one running."""
+
+    def __init__(self, faults):
+        super().__init__(instructions="")
+        self.faults = faults
+
+    async def stt_node(self, audio, model_settings):
+        heard = Agent.default.stt_node(self, audio, model_settings)
+        async for event in heard:
+            await self.faults.at("node")
+            yield event
+
+
+@regression
+@tolerates_errors
+async def test_a_reset_connection_is_reopened(faults, caplog):
+    line = await Line(faults).start()
+    faults.fail("stt.frame", ConnectionResetError(), times=1)
+    await line.say("lost")
+    await reached(faults, "stt.frame")
+    await line.say("hello")
+    assert (line.answered, line.closes) == (["hello"], [])
+    assert restarts(caplog) == [
+        "the stt loop failed with ConnectionResetError; restarting it in 0.1 s"
+    ]
+
+
+@regression
+@pytest.mark.parametrize("custom_node", [False, True])
+async def test_a_stream_that_ends_is_reopened_with_the_words_said_meanwhile(faults, custom_node):
+    line = await ending_line(faults, Filtering(faults) if custom_node else None)
+    line.session.stt.hang_up()
+    await settle(0.01)
+    await line.say("hello")
+    assert line.answered == ["hello"]
+    assert (faults.opened["stt"], faults.closed["stt"]) == (2, 1)
+
+
+@regression
+@tolerates_errors
+async def test_words_given_to_a_stream_that_never_connects_go_to_the_next(faults):
+    async def refuse():
+        await asyncio.sleep(1)
+        raise ConnectionRefusedError
+
+    faults.call("stt.connect", refuse, times=2)
+    line = Line(faults)
+    await line.session.start(Agent(instructions=""))
+    await line.say("hello", 10)
+    await reached(faults, "stt.connect")
+    assert (line.answered, list(line.session.stt.heard)) == (["hello"], ["hello"])
+
+
+@regression
+async def test_only_the_latest_15_seconds_are_kept(faults):
+    line = await ending_line(faults)
+    line.session.stt.hang_up()
+    await settle(0.01)
+    for number in range(100):  # each takes 0.2 s
+        line.microphone.say(str(number))
+    await settle()
+    assert list(line.session.stt.heard) == [str(number) for number in range(25, 100)]
+
+
+@regression
+async def test_timestamps_allow_for_the_audio_that_was_kept(faults, monkeypatch):
+    clock = asyncio.get_running_loop().time
+    monkeypatch.setattr(time, "time", lambda: 1e9 + clock())
+    line = await ending_line(faults)
+    for tick in range(100):
+        if tick in (50, 55):  # the second restart comes 2 s later
+            line.session.stt.hang_up()
+        line.microphone._frames.put_nowait(tone(level=0))
+        await settle(0.1)
+    assert line.session.stt.newest.start_time_offset == pytest.approx(5.5, abs=0.25)
+
+
+@regression
+async def test_a_failed_node_leaves_no_reader_to_take_the_next_ones_audio(faults):
+    line = await Line(faults).start(Filtering(faults))
+    faults.fail("node", ValueError(), times=1)
+    await line.say("lost")
+    await reached(faults, "node")
+    for words in ("one", "two", "three"):
+        await line.say(words)
+    assert line.answered == ["one", "two", "three"]
+    assert faults.visits("stt.disconnect") == 1
+
+
+@regression
+async def test_a_stream_that_refuses_a_new_sample_rate_is_reopened(faults):
+    class Narrowband(fakes.AudioInput):
+        async def __anext__(self):
+            frame = await super().__anext__()
+            return rtc.AudioFrame(frame.data, 8000, 1, frame.samples_per_channel)
+
+    line = await Line(faults).start()
+    await line.say("one")
+    line.microphone = line.session.input.audio = Narrowband(faults)
+    await line.say("")
+    await line.say("two")
+    assert line.answered == ["one", "two"]
+
+
+@regression
+async def test_a_malformed_event_costs_only_itself(faults):
+    line = await ending_line(faults)
+    line.session.stt.newest._event_ch.send_nowait(
+        stt.SpeechEvent(stt.SpeechEventType.FINAL_TRANSCRIPT, alternatives=[])
+    )
+    await line.say("hello")
+    assert (line.answered, faults.opened["stt"]) == (["hello"], 1)
+
+
+@regression
+async def test_speech_that_only_the_dead_stream_saw_begin_is_ended(faults):
+    line = await ending_line(faults, vad=None, turn_handling={"turn_detection": "stt"})
+    line.session.stt.newest._event_ch.send_nowait(
+        stt.SpeechEvent(stt.SpeechEventType.START_OF_SPEECH)
+    )
+    await line.say("hello", 1)
+    if line.session.user_state != "speaking":
+        raise RuntimeError("the caller never began")
+    line.session.stt.hang_up()
+    await settle(5)
+    assert (line.session.user_state, line.answered) == ("listening", ["hello"])
+
+
+@regression
+@pytest.mark.parametrize("handoff_after", [None, 0, 0.05, 0.1])
+async def test_a_stream_that_is_passed_to_the_next_agent_is_reopened(faults, handoff_after):
+    line = await ending_line(faults)
+    if handoff_after is not None:
+        line.session.stt.hang_up()
+        await settle(handoff_after)
+    line.session.update_agent(Agent(instructions=""))
+    await settle(20)
+    if handoff_after is None:
+        line.session.stt.hang_up()
+        await settle()
+    await line.say("hello")
+    assert (line.answered, faults.still_open.count("stt")) == (["hello"], 1)
+
+
+@regression
+async def test_a_stream_that_cannot_be_opened_closes_the_session(faults, caplog):
+    faults.fail("stt.open", error := ValueError("no such model"))
+    line, began = await Line(faults).start(), now() - 1
+    line.session.on("close", lambda: times.append(now() - began))
+    times = []
+    await settle(60)
+    assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", error)]
+    assert [(event.error.label, event.error.recoverable) for event in line.errors] == [
+        ("stt", False)
+    ]
+    assert times == [pytest.approx(22.1, abs=0.1)]
+    assert len(restarts(caplog)) == faults.visits("stt.open") == 6
+
+
+@regression
+@tolerates_errors
+async def test_upstreams_own_count_of_errors_still_closes_the_session(faults):
+    faults.fail("stt.connect", ConnectionResetError())
+    line = await Line(faults).start()
+    await settle(60)
+    assert [event.reason.value for event in line.closes] == ["error"]
+    assert faults.visits("stt.connect") == line.session.conn_options.max_unrecoverable_errors + 1
+
+
+@regression
+async def test_a_node_that_fails_on_every_turn_closes_the_session(faults):
+    line = await Line(faults).start(Filtering(faults))
+    faults.fail("node", ValueError())
+    for _ in range(6):
+        await line.say("hello", 30)
+    assert [event.reason.value for event in line.closes] == ["error"]
+
+
+@regression
+@pytest.mark.parametrize("spell", ["a transcript", "time"])
+async def test_the_backoff_resets_after_a_healthy_spell(faults, caplog, spell):
+    line = await ending_line(faults)
+    for _ in range(8):
+        line.session.stt.hang_up()
+        await (line.say("hello", 3) if spell == "a transcript" else settle(11))
+    assert restarts(caplog) == ["the stt loop ended early; restarting it in 0.1 s"] * 8
+    assert line.closes == []
+
+
+@tolerates_errors
+@pytest.mark.parametrize("no_audio", ["absent", "disabled"])
+async def test_a_chat_in_text_goes_on_without_its_stt(faults, no_audio):
+    faults.fail("stt.connect", ConnectionResetError())
+    line = Line(faults)
+    if no_audio == "absent":
+        line.session.input.audio = None
+    else:
+        line.session.input.set_audio_enabled(False)
+    await line.start()
+    await settle(300)
+    assert line.closes == []
+    await line.session.generate_reply(user_input="hello")
+    assert line.answered == ["hello"]
+
+
+@tolerates_errors
+async def test_a_realtime_model_that_ends_turns_goes_on_without_its_stt(faults):
+    faults.fail("stt.connect", ConnectionResetError())
+    model = fakes.RealtimeModel(faults)
+    model.capabilities.turn_detection = True
+    line = await Line(faults, llm=model, turn_handling={"turn_detection": "realtime_llm"}).start()
+    await settle(300)
+    await reached(faults, "stt.connect")
+    assert line.closes == []
+
+
+@pytest.mark.parametrize("ends", ["at once", "after a transcript", "after end_input"])
+async def test_a_node_that_ends_on_purpose_is_left_alone(faults, caplog, ends):
+    class Once(Agent):
+        async def stt_node(self, audio, model_settings):
+            await faults.at("node")
+            if ends == "at once":
+                return
+            async with self.session.stt.stream() as stream:
+                stream.push_frame(fakes.speech("hello"))
+                if ends == "after end_input":
+                    stream.end_input()
+                async for event in stream:
+                    yield event
+                    if ends == "after a transcript":
+                        return
+
+    line = await Line(faults).start(Once(instructions=""))
+    await settle(100)
+    assert (faults.visits("node"), restarts(caplog), line.closes) == (1, [], [])
+
+
+async def test_upstreams_own_retries_and_clear_user_turn_are_no_restarts(faults, caplog):
+    faults.fail("stt.connect", times=2)
+    line = await Line(faults).start()
+    await settle(10)
+    line.session.clear_user_turn()
+    await settle()
+    await line.say("hello")
+    assert (line.answered, restarts(caplog)) == (["hello"], [])
+
+
+@tolerates_errors
+async def test_a_failover_is_no_restart(faults, caplog):
+    adapter = stt.FallbackAdapter([fakes.STT(faults), fakes.STT(faults, name="backup")])
+    line = await Line(faults, stt=adapter).start()
+    faults.fail("stt.frame", ConnectionResetError())
+    await line.say("")
+    await line.say("hello")
+    assert (line.answered, restarts(caplog)) == (["hello"], [])
+
+
+@pytest.mark.parametrize("point", ["stt.close", "vad.close"])
+async def test_an_error_that_hides_a_handoffs_cancellation_restarts_nothing(faults, caplog, point):
+    line = await Line(faults).start(Filtering(faults))
+    faults.fail(point, ValueError(), times=1)
+    line.session.update_agent(Agent(instructions="next"))
+    await reached(faults, point)
+    await settle()
+    await line.say("hello")
+    assert (line.session.current_agent.instructions, line.answered) == ("next", ["hello"])
+    assert restarts(caplog) == []
+
+
+@pytest.mark.parametrize("seed", range(25))
+async def test_no_restart_delays_or_outlives_a_close(faults, seed):
+    rng, line = random.Random(seed), await ending_line(faults)
+    for _ in range(rng.randrange(1, 6)):
+        point = rng.choice(["stt.open", "vad.frame", "audio_input.frame", "handoff", "end"])
+        if point == "handoff":
+            line.session.update_agent(Agent(instructions=""))
+        else:
+            faults.fail(point, ValueError(), times=rng.randrange(1, 3))
+            if point in ("stt.open", "end"):
+                line.session.stt.hang_up()
+        line.microphone._frames.put_nowait(tone(level=0))
+        await settle(rng.choice([0, 0.01, 0.1, 0.15, 2.1]))
+    began = now()
+    await line.session.aclose()
+    assert now() - began < 0.01
+    opened = faults.opened.copy()
+    await settle(0.01)
+    assert (other_tasks(), faults.still_open) == (set(), [])
+    await settle(100)
+    assert faults.opened == opened
