@@ -93,12 +93,14 @@ async def test_timestamps_allow_for_the_audio_that_was_kept(faults, monkeypatch)
     clock = asyncio.get_running_loop().time
     monkeypatch.setattr(time, "time", lambda: 1e9 + clock())
     line = await ending_line(faults)
+    first = line.session.stt.newest
     for tick in range(100):
         if tick in (50, 55):  # the second restart comes 2 s later
             line.session.stt.hang_up()
         line.microphone._frames.put_nowait(tone(level=0))
         await settle(0.1)
-    assert line.session.stt.newest.start_time_offset == pytest.approx(5.5, abs=0.25)
+    began_after = line.session.stt.newest.start_time_offset - first.start_time_offset
+    assert began_after == pytest.approx(5.5, abs=0.25)
 
 
 @regression
