@@ -4,9 +4,11 @@ import asyncio
 import functools
 import gc
 import itertools
+import logging
 
 from livekit.agents import llm, tts
 from livekit.plugins.faults import LLM, STT, TTS, VAD, Faults, run
+from livekit.plugins.faults.audio import tone
 
 from livekit_hardened import TeardownBudget, set_hedge_delay, set_teardown_budget
 from sessions import one_turn, started, stuck
@@ -116,3 +118,42 @@ def late_closes(times=300):
         await (await stuck(faults, **providers)).aclose()
 
     return run(grown(providers.values(), call, times), timeout=1e6)
+
+
+def many_restarts(times=3000):
+    """The STT stream, the VAD and the audio input fail in turn."""
+
+    async def main():
+        faults = Faults()
+        providers, streams = shared(faults), []
+        open_stream = providers["stt"].stream
+
+        def remember(**options):
+            streams[:] = [open_stream(**options)]
+            return streams[0]
+
+        async def fail():
+            raise OSError
+
+        providers["stt"].stream = remember
+        points = itertools.cycle(["stt", "vad.frame", "audio_input.frame"])
+        async with await started(faults, **providers) as session:
+
+            async def restart():
+                if (point := next(points)) == "stt":
+                    streams[0]._task.cancel()  # it ends without an error
+                else:
+                    faults.call(point, fail, times=1)
+                    session.input.audio._frames.put_nowait(tone(level=0))
+                await asyncio.sleep(11)
+                faults.recover()
+
+            growth = await grown([session, *providers.values()], restart, times)
+            assert faults.opened["stt"] + faults.opened["vad"] >= (WARM_UP + times) * 2 / 3
+            return growth
+
+    logging.disable()
+    try:
+        return run(main(), timeout=1e6)
+    finally:
+        logging.disable(logging.NOTSET)

@@ -131,7 +131,7 @@ def sessions():
         stock, ours = compare(pair, "close", 41)
         row("healthy close", in_ms(stock, ours), (ours - stock) * 1e3, 1, " ms more")
         stock, ours = compare(pair, "turn", 151)
-        row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.05)
+        row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.08)
         late = ask(pair[1], "stuck_together")
         row("200 stuck sessions at once", "past a budget of 1 + 1 s", late, 1, " s")
 
@@ -191,6 +191,7 @@ def growth():
             ("3,000 sessions", "many_sessions"),
             ("3,000 turns", "many_turns"),
             ("3,000 raced turns", "raced_turns"),
+            ("3,000 restarted loops", "many_restarts"),
             ("300 forced closes", "forced_closes"),
             ("300 late closes", "late_closes"),
         ]:

@@ -58,6 +58,8 @@ _FIXES = (
     ),
     _Fix("stt_stream_adapter", "stt_stream_adapter", "usage and retries count once"),
     _Fix("connection_pool", "connection_pool", "no socket blocks or outlives the pool"),
+    _Fix("loop_restart", "midcall.loops", "one error leaves no call deaf or mute"),
+    _Fix("handler_errors", "midcall.handler_errors", "an event handler's error ends nothing"),
     _Fix("teardown", "teardown", "a session's close is bounded and retryable"),
     _Fix("job", "job", "a job that ends delivers everything, and exits"),
     _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),

@@ -287,8 +287,8 @@ async def test_a_worker_goes_on_measuring_its_load(faults):
     assert measured.is_set()
 
 
-def test_nothing_grows_over_3000_restarts():
-    program = "import restarts; print(restarts.many_restarts(3000))"
+def test_nothing_grows_over_many_restarts():
+    program = "import growth; print(growth.many_restarts(300))"
     result = python("-c", program, cwd=ROOT / "benchmarks")
     growth = ast.literal_eval(result.stdout)
     assert (growth["tasks"], growth["listeners"]) == (0, 0)

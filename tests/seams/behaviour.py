@@ -43,6 +43,38 @@ async def speech_id():
     return stamped
 
 
+async def loop_restart():
+    results = []
+    for point in ("nothing", "stt.open", "vad.frame", "audio_input.frame"):
+        session = fakes.offline_session(faults := fakes.Faults())
+        faults.fail(point, ValueError(), times=1)
+        states = events(session, "user_state_changed")
+        await session.start(Agent(instructions=""))
+        for words in ("", "hello"):
+            session.input.audio.say(words)
+            await settle(5)
+        results.append((faults.visits("llm.request"), len(states) > 1))
+        await session.aclose()
+
+    session = fakes.offline_session(faults := fakes.Faults())
+    faults.fail("stt.open", ValueError())
+    closes = events(session, "close")
+    await session.start(Agent(instructions=""))
+    await settle(60)
+    return results, [event.reason.value for event in closes]
+
+
+async def handler_errors():
+    session = fakes.offline_session(faults := fakes.Faults())
+    await session.start(Agent(instructions=""))
+    for _ in ("healthy", "faulty"):
+        session.input.audio.say("hello")
+        await settle(5)
+        session.on("user_input_transcribed", len)
+    await session.aclose()
+    return faults.visits("llm.request")
+
+
 async def requests(kind, *paths):
     results = []
     for path in paths:

@@ -14,8 +14,8 @@ from livekit.agents.voice.room_io._input import (
 )
 from livekit.agents.voice.room_io._output import _ParticipantAudioOutput
 
-from ...patching import Patch, Slot
-from .loops_call import SessionLoop, is_listening
+from ....patching import Patch, Slot
+from .session_loop import SessionLoop, is_listening
 from .supervision import Loop, supervise
 
 _Owner = TypeVar("_Owner")

@@ -12,11 +12,11 @@ from livekit.agents import AgentSession, CloseReason, ErrorEvent, stt, tts
 from livekit.agents.utils.aio import Chan
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ...call import ownership
-from ...call.call import call_of
-from ...patching import Patch
-from ...seams import upstream_is_at_least
-from ...settings import logger
+from ....call import ownership
+from ....call.call import call_of
+from ....patching import Patch
+from ....seams import upstream_is_at_least
+from ....settings import logger
 from .supervision import Loop
 
 _Owner = TypeVar("_Owner")

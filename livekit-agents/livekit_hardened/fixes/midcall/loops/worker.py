@@ -7,7 +7,7 @@ from typing import Any
 
 from livekit.agents import AgentServer
 
-from ...patching import Original, Patch
+from ....patching import Original, Patch
 from .supervision import REOPEN, Loop
 
 

@@ -5,10 +5,10 @@ Guarantee: the task runs again, with backoff. If it keeps failing and the call c
 it, the session closes with an unrecoverable error. Affects: every supported release.
 """
 
-from ...patching import Patch
-from . import loops_call, loops_room, loops_session, loops_stt, loops_worker
+from ....patching import Patch
+from . import room, session, session_loop, transcribing, worker
 
 
 def plan(patch: Patch) -> None:
-    for part in (loops_call, loops_stt, loops_session, loops_room, loops_worker):
+    for part in (session_loop, transcribing, session, room, worker):
         part.plan(patch)

@@ -12,10 +12,10 @@ from livekit.agents.utils.aio import Chan
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition, _STTPipeline
 
-from ...call.tasks import current_claim
-from ...patching import Original, Patch, Slot
-from ...seams import upstream_is_at_least
-from .loops_call import (
+from ....call.tasks import current_claim
+from ....patching import Original, Patch, Slot
+from ....seams import upstream_is_at_least
+from .session_loop import (
     KEPT_SPEECH,
     SessionLoop,
     duration,
@@ -66,7 +66,8 @@ class _Stream(_Transcribing[_STTPipeline]):
         return claim.call.session if claim else None
 
     def is_wanted(self) -> bool:
-        return not (_closed.get(self.owner) or self.owner.audio_ch.closed or self.is_closing())
+        is_over = _closed.get(self.owner) or self.owner.audio_ch.closed or self.is_closing()
+        return self.session is not None and not is_over
 
     def ended_early(self) -> bool:
         """Only if the provider's stream did. A custom `stt_node` may end on purpose."""

@@ -11,8 +11,8 @@ from livekit.agents.inference.eot.base import _BaseStreamingTurnDetectorStream
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ...patching import Patch
-from .loops_call import KEPT_SPEECH, SessionLoop, is_listening, keep_latest, model_ends_turns
+from ....patching import Patch
+from .session_loop import KEPT_SPEECH, SessionLoop, is_listening, keep_latest, model_ends_turns
 from .supervision import REOPEN, Loop, supervise
 
 _STILL_FRESH = 0.5

@@ -10,9 +10,9 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar, Generic, TypeVar
 
-from ... import metrics
-from ...patching import Original, Patch, log_own_error
-from ...settings import logger
+from .... import metrics
+from ....patching import Original, Patch, log_own_error
+from ....settings import logger
 
 _Owner = TypeVar("_Owner")
 _T = TypeVar("_T")

@@ -1,0 +1,1 @@
+"""Faults that leave a call open, but deaf or mute."""
