@@ -11,15 +11,16 @@ BIN := $(VENV)/bin
 UV := .tools/bin/uv
 FAULTS := livekit-plugins/livekit-plugins-faults
 # Another release needs other dependencies, so only the development tools stay pinned for it.
-PINS := $(if $(UPSTREAM),grep -E '^(hypothesis|mypy|pyee|pytest|ruff|sentry-sdk|uvloop)==',cat) constraints.txt
+TOOLS := aiosqlite|hypothesis|mypy|pyee|pytest|pytest-asyncio|pytest-xdist|ruff|sentry-sdk|uvloop
+PINS := $(if $(UPSTREAM),grep -E '^($(TOOLS))==',cat) constraints.txt
 # 1.8.9 is the latest release that the official plugins are published for.
-PLUGINS := UPSTREAM=1.8.9 EXTRAS=mcp,openai,deepgram,cartesia,assemblyai,elevenlabs
+PLUGINS := UPSTREAM=1.8.9 EXTRAS=openai,deepgram,cartesia,assemblyai,elevenlabs
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
-.PHONY: test-room confirm-room test-seams changes lint types bench bench-plugins env lock
+.PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
 
 # By default on the oldest supported release, which has all four defects.
 demo: $(if $(UPSTREAM),env)
@@ -57,14 +58,21 @@ test-seams: env
 changes: env
 	@$(BIN)/python .ci/changes.py $(UV) $(ARGS)
 
+# `pytest --pyargs livekit_hardened` in other people's projects, and without each fix in turn.
+test-package: env
+	$(BIN)/pytest tests/package $(ARGS)
+
 # Installs into new environments, so it needs the package index.
 test-installs: env
 	UV=$(abspath $(UV)) $(BIN)/pytest tests/installs $(ARGS)
 
-# Every supported release in turn, or those in ARGS.
+# Every supported release, or those in ARGS. Each environment takes one release at a time.
+MATRIX_VENVS ?= .venv-matrix-1 .venv-matrix-2
 matrix: | $(UV)
-	@$(MAKE) --no-print-directory env VENV=.venv-matrix UPSTREAM=1.8.10
-	@.venv-matrix/bin/python .ci/matrix.py $(UV) $(ARGS)
+	@for venv in $(MATRIX_VENVS); do \
+		$(MAKE) --silent --no-print-directory env VENV=$$venv UPSTREAM=1.8.10 || exit; \
+	done
+	@python3 .ci/matrix.py $(UV) "$(MATRIX_VENVS)" $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .
@@ -88,7 +96,7 @@ $(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt .ci/plac
 	$(UV) venv --quiet --clear --python $(or $(PYTHON),python3) $(VENV)
 	$(PINS) > $(VENV)/constraints.txt
 	python3 .ci/install.py $(UV) $(BIN)/python --compile-bytecode -c $(VENV)/constraints.txt \
-		--group dev -e '.[$(or $(EXTRAS),mcp)]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
+		--group dev -e '.[test$(EXTRAS:%=,%)]' -e $(FAULTS) $(if $(UPSTREAM),livekit-agents==$(UPSTREAM))
 	touch $@
 
 $(UV):
@@ -97,5 +105,5 @@ $(UV):
 
 lock: | $(UV)
 	$(UV) pip compile --quiet --upgrade --universal --python-version 3.10 --no-header --no-annotate \
-		--group dev --extra mcp pyproject.toml -o constraints.txt
+		--group dev --extra test pyproject.toml -o constraints.txt
 	$(UV) lock --quiet --upgrade

@@ -9,6 +9,7 @@ import pytest
 
 from support import ROOT, before, python
 
+CONFIRM = ROOT / "livekit-agents/livekit_hardened/confirm"
 # A failure in mid-reply is reported by `tts_failover`, which one run below disables.
 QUICK_AND_OWN = "not random and not failure_in_mid_reply and not cut_short"
 ORDERED = """
@@ -34,6 +35,15 @@ def run(*parts, **settings):
 def test_start_up_imports_only_the_hook():
     result = run("import sys; print([name for name in sys.modules if 'livekit' in name])")
     assert result.stdout.strip() == "['_livekit_hardened_hook']"
+
+
+def test_applying_the_fixes_imports_no_tests():
+    program = """
+        import sys, livekit_hardened
+        assert any(fix.state == "active" for fix in livekit_hardened.status())
+        print([name for name in sys.modules if "pytest" in name or ".confirm" in name])
+    """
+    assert run(program).stdout.strip() == "[]"
 
 
 def test_rtc_alone_is_fixed_in_every_kind_of_child(tmp_path):
@@ -96,14 +106,19 @@ def test_status_command():
 
 
 @pytest.mark.parametrize(
-    ("disabled", "tests"),
+    ("disabled", "tests", "fixes"),
     [
-        ("tts_failover, teardown", "core/test_tts_recovery.py failover/test_tts_audio.py"),
-        ("tts_audio, event_emitter", "failover/test_health.py"),
+        (
+            "tts_failover, teardown",
+            "core/test_tts_recovery.py failover/test_tts_audio.py",
+            "tts_recovery tts_audio",
+        ),
+        ("tts_audio, event_emitter", "failover/test_health.py", "llm_failover tts_failover"),
     ],
 )
-def test_fixes_that_share_seams_work_without_one_another(disabled, tests):
+def test_fixes_that_share_seams_work_without_one_another(disabled, tests, fixes):
     paths = [ROOT / "tests" / name for name in tests.split()]
+    paths += [CONFIRM / f"test_{fix}.py" for fix in fixes.split()]
     result = python("-m", "pytest", "-q", "-k", QUICK_AND_OWN, *paths, cwd=ROOT, DISABLE=disabled)
     assert result.returncode == 0, result.stdout
 

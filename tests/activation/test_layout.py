@@ -16,9 +16,10 @@ ROWS = [
     {"providers"},
     {"fixes"},
     {"registry"},
-    {"__init__", "__main__", "cleanup"},
+    {"__init__", "__main__", "cleanup", "conftest"},
 ]
-MODULES = sorted(PACKAGE.rglob("*.py"))
+TESTS = sorted(PACKAGE.glob("confirm/*.py"))
+MODULES = sorted(set(PACKAGE.rglob("*.py")) - set(TESTS))
 
 
 def place(module):
@@ -34,6 +35,23 @@ def test_each_row_imports_only_from_the_rows_above_it():
     wrong = [(m, other) for m in MODULES for other in imports_of(m)[0] if row(other) > row(m)]
     assert wrong == []
     assert not any("livekit_hardened" in imports_of(module)[1] for module in MODULES)
+
+
+def test_nothing_imports_the_tests_or_pytest():
+    assert [m for m in MODULES if imports_of(m)[0] & set(TESTS)] == []
+    assert [m for m in MODULES if {"pytest", "_pytest"} & imports_of(m)[1]] == []
+
+
+def test_the_tests_need_only_what_comes_with_pytest_and_livekit_agents():
+    others = set().union(*(imports_of(module)[1] for module in TESTS)) - sys.stdlib_module_names
+    allowed = {"aiohttp", "livekit", "livekit_hardened", "opentelemetry", "packaging", "pytest"}
+    assert others - allowed == set()
+
+
+def test_every_fix_has_a_file_of_regression_tests_and_every_such_file_a_fix():
+    files = {m.stem.removeprefix("test_"): m for m in TESTS if m.stem.startswith("test_")}
+    assert set(files) == {fix.name for fix in registry._FIXES}
+    assert [name for name, m in files.items() if "mark.regression" not in m.read_text()] == []
 
 
 def test_aio_needs_only_the_standard_library():

@@ -1,6 +1,4 @@
-import functools
 import gc
-import random
 import weakref
 
 import pytest
@@ -12,40 +10,6 @@ regression = pytest.mark.regression
 @pytest.fixture
 def emitter():
     return rtc.EventEmitter()
-
-
-@regression(until="1.8.4")
-@pytest.mark.parametrize("seed", range(3))
-def test_handlers_run_in_registration_order(emitter, seed):
-    rng, calls, expected = random.Random(seed), [], []
-    handlers = [functools.partial(lambda n: calls.append(n), n) for n in range(200)]
-    for _ in range(600):
-        n = rng.randrange(200)
-        if rng.random() < 0.7:
-            emitter.on("x", handlers[n])
-            expected += [] if n in expected else [n]  # a repeated `on` keeps its place
-        else:
-            emitter.off("x", handlers[n])
-            expected = [other for other in expected if other != n]
-    emitter.emit("x")
-    assert calls == expected
-
-
-@regression
-def test_a_type_error_is_raised_after_every_handler_has_run(emitter, caplog):
-    calls = []
-
-    def handler(n):
-        calls.append(n)
-        raise TypeError(n)
-
-    for n in range(3):
-        emitter.on("x", functools.partial(handler, n))
-    with pytest.raises(TypeError) as raised:
-        emitter.emit("x")
-    assert calls == [0, 1, 2]
-    assert raised.value.args == (0,)
-    assert [record.exc_info[1].args for record in caplog.records] == [(1,), (2,)]
 
 
 def test_other_errors_are_logged(emitter, caplog):
@@ -77,16 +41,6 @@ def test_arguments_are_trimmed_to_what_the_handler_takes(emitter, register):
     except TypeError as error:
         raise AssertionError("a handler got too many arguments") from error
     assert sorted(calls) == [("all", 1, 2, 3), ("method", 1), ("none",), ("two", 1, 2, 0)]
-
-
-@regression
-@pytest.mark.parametrize("as_decorator", [False, True])
-def test_off_removes_what_once_was_given(emitter, as_decorator):
-    calls = []
-    emitter.once("x")(calls.append) if as_decorator else emitter.once("x", calls.append)
-    emitter.off("x", calls.append)
-    emitter.emit("x", 1)
-    assert calls == []
 
 
 def test_off_removes_what_once_returned_and_no_more(emitter):

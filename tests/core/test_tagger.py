@@ -4,7 +4,6 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from livekit.agents.observability import Tagger
 
 regression = pytest.mark.regression
-repaired_later = regression(until="1.9.0")
 
 TAGS = {"lk.success": "success", "lk.fail": "fail"}
 
@@ -20,11 +19,6 @@ def play(calls):
 @pytest.mark.parametrize(
     ("calls", "outcome", "reason"),
     [
-        pytest.param("fail:r add:lk.success", "success", None, marks=repaired_later),
-        pytest.param("success:r add:lk.fail", "fail", None, marks=repaired_later),
-        pytest.param("success:r remove:lk.success", None, None, marks=repaired_later),
-        pytest.param("fail:r remove:lk.fail add:lk.fail", "fail", None, marks=repaired_later),
-        ("fail:r add:lk.fail", "fail", "r"),
         ("add:lk.fail success:r", "success", "r"),
         ("fail:a success:b remove:lk.fail", "success", "b"),
     ],

@@ -6,8 +6,8 @@ import pytest
 from livekit.agents import tts
 from livekit.plugins.faults import TTS
 
-from failover.rigs import speak
-from support import events, other_tasks, reached, settle
+from livekit_hardened.confirm.support import speak
+from support import reached, settle
 
 old_defect = pytest.mark.regression(until="1.6.9")
 PATHS = ["stream", "synthesize"]
@@ -21,51 +21,6 @@ def primary(faults):
 @pytest.fixture
 def adapter(faults, primary):
     return tts.FallbackAdapter([primary, TTS(faults, name="backup")], max_retry_per_tts=0)
-
-
-async def fail_then_hang_the_probe(faults, adapter, path):
-    async def fail_once_the_text_is_in():
-        for each in PATHS:
-            faults.hang(f"primary.{each}")
-        raise RuntimeError("down")
-
-    faults.call(f"primary.{path}", fail_once_the_text_is_in)
-    await speak(adapter, path, "first")
-    await reached(faults, f"primary.{path}", times=2)
-
-
-@old_defect
-@pytest.mark.parametrize(("first", "second"), [PATHS, PATHS[::-1]])
-async def test_each_path_has_one_probe_and_aclose_ends_both(
-    faults, primary, adapter, first, second
-):
-    await fail_then_hang_the_probe(faults, adapter, first)
-    for path in (second, first, second):
-        assert await speak(adapter, path, "again") > 0
-        await settle(0.1)
-    assert list(primary.requests) == [(first, "first"), (first, "first"), (second, "again")]
-
-    await adapter.aclose()
-    assert faults.still_open == []
-    assert other_tasks() == set()
-
-
-@pytest.mark.parametrize("path", [pytest.param("stream", marks=old_defect), "synthesize"])
-async def test_a_skipped_provider_is_probed_and_used_again(faults, primary, adapter, path):
-    changes = events(adapter, "tts_availability_changed")
-    faults.fail(f"primary.{path}")
-    await speak(adapter, path, "down")
-    await reached(faults, f"primary.{path}", times=2)
-    await settle()
-
-    faults.recover()
-    primary.requests.clear()
-    await speak(adapter, path, "probe")
-    await settle()
-    await speak(adapter, path, "real")
-    assert list(primary.requests) == [(path, "probe"), (path, "real")]
-    assert [change.available for change in changes] == [False, True]
-    assert faults.visits(f"backup.{path}") == 2
 
 
 @old_defect

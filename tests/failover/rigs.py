@@ -5,26 +5,8 @@ import dataclasses
 from livekit.agents import llm, stt, tts
 from livekit.plugins import faults as fakes
 
+from livekit_hardened.confirm.support import speak
 from support import events
-
-
-async def audio_of(adapter, path, text, heard=None):
-    """`heard` keeps the audio that came before an error."""
-    heard = [] if heard is None else heard
-    if path == "synthesize":
-        stream = adapter.synthesize(text)
-    else:
-        stream = adapter.stream()
-        stream.push_text(text)
-        stream.end_input()
-    async with stream:
-        async for audio in stream:
-            heard.append(audio)
-    return heard
-
-
-async def speak(adapter, path, text):
-    return sum(audio.frame.duration for audio in await audio_of(adapter, path, text))
 
 
 @dataclasses.dataclass

@@ -3,21 +3,15 @@
 import pytest
 from livekit.agents import APIConnectionError
 
-from support import before, ends_within, now, other_tasks, reached, settle
+from support import before, ends_within, now, other_tasks, reached
 from teardown.sites import Phone, calls
 
 if before("1.9.0"):
     pytest.skip("decision models have no adapter yet", allow_module_level=True)
 
-from failover.decisions import Judges
+from livekit_hardened.confirm.decisions import Judges
 
 regression = pytest.mark.regression
-
-
-@regression
-async def test_a_model_that_ignores_its_timeout_is_left_behind(faults):
-    faults.swallow_cancellation("primary.evaluate", times=1)
-    assert await ends_within(1.1, Judges(faults).decide()) == "backup"
 
 
 async def test_a_slow_answer_inside_the_timeout_is_taken(faults):
@@ -25,19 +19,6 @@ async def test_a_slow_answer_inside_the_timeout_is_taken(faults):
     faults.delay("primary.evaluate", 0.9)
     assert (await judges.decide(), now(), judges.changes) == ("primary", pytest.approx(0.9), [])
     assert faults.visits("backup.evaluate") == 0
-
-
-@regression
-async def test_a_backup_that_is_down_is_probed_while_the_primary_serves(faults):
-    judges = Judges(faults)
-    faults.fail("primary.evaluate", times=1)
-    faults.fail("backup.evaluate", times=2)
-    with pytest.raises(APIConnectionError):
-        await judges.decide()
-    await settle()
-    assert await judges.decide() == "primary"
-    await settle()
-    assert judges.changes[-1] == ("backup", True)
 
 
 @regression

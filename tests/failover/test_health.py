@@ -7,8 +7,9 @@ import pytest
 from livekit.agents import Agent, APIError, llm, tts
 from livekit.plugins import faults as fakes
 
-from failover.rigs import REQUESTS, Rig, speak
+from failover.rigs import REQUESTS, Rig
 from livekit_hardened import close_report
+from livekit_hardened.confirm.support import speak
 from support import before, ends_within, events, now, other_tasks, our_logs, reached, settle
 
 regression = pytest.mark.regression
@@ -28,15 +29,6 @@ def fail_then(faults, point, fault):
         raise RuntimeError("down")
 
     faults.call(point, fail)
-
-
-@regression
-@pytest.mark.parametrize("fault", ["go_silent", "swallow_cancellation"])
-async def test_silence_fails_over_within_the_timeout(faults, rig, fault):
-    getattr(faults, fault)(rig.primary)
-    assert await ends_within(rig.timeout + 0.4, rig.request())
-    assert now() >= rig.timeout
-    assert rig.changes == [DOWN]
 
 
 async def test_an_answer_just_inside_the_timeout_is_waited_for(faults, rig):
@@ -63,14 +55,6 @@ async def take_both_down(faults, rig):
     with pytest.raises(APIError):
         await rig.request()
     await settle()
-
-
-@regression
-async def test_a_real_success_marks_a_provider_available(faults, rig):
-    await take_both_down(faults, rig)
-    faults.recover(rig.backup)
-    assert await rig.request()
-    assert rig.changes == [DOWN, ("backup", False), ("backup", True)]
 
 
 @regression

@@ -10,8 +10,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from failover.rigs import Rig, speak
+from failover.rigs import Rig
 from livekit_hardened import set_hedge_delay
+from livekit_hardened.confirm.support import speak
 from support import before, ends_within, events, now, settle
 
 regression = pytest.mark.regression

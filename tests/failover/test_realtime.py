@@ -6,55 +6,11 @@ import pytest
 from livekit.agents import Agent, llm
 from livekit.plugins import faults as fakes
 
+from livekit_hardened.confirm.realtime_models import context, texts, three_models
 from support import before, ends_within, events, other_tasks, reached, settle
 
 regression = pytest.mark.regression
 pytestmark = pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6.5")
-
-
-def context(*texts):
-    chat_ctx = llm.ChatContext.empty()
-    for text in texts:
-        chat_ctx.add_message(role="user", content=text)
-    return chat_ctx
-
-
-def texts(session):
-    return [item.text_content for item in session.chat_ctx.items if item.type == "message"]
-
-
-def three_models(faults, **options):
-    models = [fakes.RealtimeModel(faults, name=name) for name in "abc"]
-    return llm.RealtimeModelFallbackAdapter(models, **options), *models
-
-
-@regression
-@pytest.mark.parametrize("start", ["hangs", "finishes"])
-async def test_the_backup_dies_during_the_swap(faults, start):
-    adapter, a, b, c = three_models(faults)
-    session = adapter.session()
-    errors = events(session, "error")
-    await session.update_chat_ctx(context("hello"))
-    faults.delay("b.update", 1000 if start == "hangs" else 1)
-    a.disconnect()
-    await reached(faults, "b.update")
-    b.disconnect()
-    await settle(3)
-    assert faults.still_open == ["c"]
-    assert texts(c.sessions[0]) == ["hello"]
-    assert [error.recoverable for error in errors] == [True, True]
-
-
-@regression
-@pytest.mark.parametrize("fault", ["hang", "swallow_cancellation"])
-async def test_the_dead_sessions_close_hangs(faults, fault):
-    adapter, a, b, _ = three_models(faults)
-    session = adapter.session()
-    getattr(faults, fault)("a.close")
-    a.disconnect()
-    await settle(1.1)
-    assert len(b.sessions) == 1
-    await ends_within(5.1, session.aclose())
 
 
 @regression

@@ -1,87 +1,17 @@
 """A caller's audio across the failovers of one stream."""
 
-import asyncio
-import contextlib
 import random
 
 import pytest
-from livekit.agents import APIConnectionError, APIError, stt
+from livekit.agents import APIConnectionError, stt
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 
-from support import ends_within, events, now, other_tasks, our_logs, reached, settle
+from livekit_hardened.confirm.caller_line import Line, dies_after
+from support import ends_within, now, other_tasks, our_logs, reached, settle
 
 regression = pytest.mark.regression
 DOWN, UP = ("primary", False), ("primary", True)
-
-
-class Line:
-    """Sends numbered utterances into an adapter's stream, and collects the transcripts."""
-
-    def __init__(self, faults, adapter=None, **options):
-        self.providers = [fakes.STT(faults, name=name) for name in ("primary", "backup")]
-        options.setdefault("max_retry_per_stt", 0)
-        self.adapter = adapter or stt.FallbackAdapter(self.providers, **options)
-        self._changes = events(self.adapter, "stt_availability_changed")
-        self.stream, self.sent, self.transcripts = self.adapter.stream(), [], []
-        self.reading = asyncio.create_task(self.read())
-
-    @property
-    def changes(self):
-        return [(change.stt.label, change.available) for change in self._changes]
-
-    async def read(self):
-        with contextlib.suppress(APIError):
-            async for event in self.stream:
-                if event.type == stt.SpeechEventType.FINAL_TRANSCRIPT:
-                    self.transcripts.append(event.alternatives[0].text)
-
-    async def talk(self, utterances, pause=0.1):
-        for _ in range(utterances):
-            self.sent.append(str(len(self.sent)))
-            with contextlib.suppress(RuntimeError):  # every provider has failed
-                self.stream.push_frame(fakes.speech(self.sent[-1]))
-            await settle(pause)
-
-    async def keep_quiet(self, seconds):
-        for _ in range(seconds):
-            self.stream.push_frame(tone(level=0))
-            await settle(1)
-
-    async def hang_up(self):
-        await ends_within(5.5, self.stream.aclose())
-        self.reading.cancel()
-        await settle(0.01)
-
-
-def dies_after(seconds):
-    async def die():
-        await settle(seconds)
-        raise APIConnectionError
-
-    return die
-
-
-@regression
-async def test_the_primary_dies_while_connecting(faults, caplog):
-    faults.call("primary.connect", dies_after(2))
-    line = Line(faults)
-    await line.talk(10)
-    await settle(3)
-    assert line.transcripts == line.sent
-    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
-
-
-@regression
-async def test_the_primary_closes_slowly(faults, caplog):
-    line = Line(faults)
-    await line.talk(10)
-    faults.delay("primary.close", 3)
-    faults.fail("primary.frame", times=1)
-    line.stream.push_frame(tone(level=0))
-    await line.talk(50)
-    assert line.transcripts == line.sent
-    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 @regression
@@ -91,14 +21,6 @@ async def test_stream_raises_at_once(faults):
     await line.talk(3)
     assert line.transcripts == line.sent
     line.reading.cancel()
-
-
-@regression
-async def test_a_provider_that_does_not_read_fails_over_within_the_timeout(faults):
-    faults.swallow_cancellation("primary.connect")
-    line = Line(faults)
-    await line.talk(104)
-    assert line.transcripts == line.sent
 
 
 async def test_a_pause_in_reading_is_timed_from_the_audio_and_not_from_before_a_mute(faults):

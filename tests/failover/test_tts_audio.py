@@ -2,53 +2,17 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 
 import pytest
 from livekit.agents import Agent, APIConnectionError, tts
 from livekit.plugins.faults import TTS, offline_session
 
-from failover.rigs import Rig, audio_of
+from failover.rigs import Rig
+from livekit_hardened.confirm.support import audio_of, seconds_per_request
 from support import before, ends_within, events, settle
 
 regression = pytest.mark.regression
 PATHS = ["stream", "synthesize"]
-
-
-def takes(audio):
-    seconds = Counter()
-    for event in audio:
-        seconds[event.request_id] += event.frame.duration
-    return list(seconds.values())
-
-
-@regression
-async def test_a_flush_is_replayed_to_the_backup(faults):
-    backup = TTS(faults, name="backup")
-    adapter = tts.FallbackAdapter([TTS(faults, name="primary"), backup], max_retry_per_tts=0)
-    faults.fail("primary.stream")
-    async with adapter.stream() as stream:
-        stream.push_text("one ")
-        stream.push_text("two")
-        stream.flush()
-        await ends_within(1, anext(stream))
-    assert list(backup.requests) == [("stream", "one two")]
-
-
-@regression
-@pytest.mark.parametrize("sample_rate", [24000, 48000])
-async def test_the_takes_of_a_retried_request_can_be_told_apart(faults, sample_rate):
-    async def cut():
-        await settle(0.5)
-        raise APIConnectionError
-
-    heard = []
-    provider = TTS(faults)
-    for source in (provider, tts.FallbackAdapter([provider], sample_rate=sample_rate)):
-        faults.call("tts.disconnect", cut, times=1)
-        heard.append(takes(await audio_of(source, "synthesize", "one two three four")))
-    assert heard[1] == pytest.approx(heard[0], abs=0.025)
-    assert heard[0] == pytest.approx([0.4, 0.4], abs=0.15)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -65,7 +29,7 @@ async def test_resampling_keeps_the_channels_and_the_length(faults, path, channe
     [audio] = audio
     assert isinstance(audio, list), audio
     assert {(e.frame.num_channels, e.frame.sample_rate) for e in audio} == {(channels, 48000)}
-    assert takes(audio) == pytest.approx([0.4], abs=0.02)
+    assert seconds_per_request(audio) == pytest.approx([0.4], abs=0.02)
     middle = audio[len(audio) // 2].frame.data[:channels]
     assert list(middle) == pytest.approx([1000, -1000][:channels], abs=20)
 
@@ -91,7 +55,7 @@ async def test_speech_that_has_begun_is_not_said_again(faults, path, turns):
     heard = []
     with contextlib.suppress(APIConnectionError):
         await audio_of(adapter, path, "one two three four", heard)
-    assert 0 < sum(takes(heard)) < 0.42
+    assert 0 < sum(seconds_per_request(heard)) < 0.42
 
 
 async def die_after(seconds):
@@ -110,7 +74,7 @@ async def test_a_failure_in_mid_reply_is_an_error_after_all_the_audio(faults, pa
     [outcome] = await ends_within(12, request)
     assert isinstance(outcome, APIConnectionError)
     assert [error.recoverable for error in errors] == [False]
-    assert 0.1 < sum(takes(heard)) < 0.32
+    assert 0.1 < sum(seconds_per_request(heard)) < 0.32
     assert (rig.changes[0], faults.visits(rig.backup)) == (("primary", False), 0)
 
 

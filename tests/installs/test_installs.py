@@ -1,12 +1,15 @@
 """The ways to install, each into a new environment outside the checkout."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
 
+from package.results import fixes_that_failed, the_one_line
 from support import ROOT, python
 
 UV = os.environ.get("UV", "uv")
@@ -50,6 +53,10 @@ class Environment:
     def uv(self, verb, *args):
         sh(UV, "pip", verb, "--python", self.python, *args)
 
+    def confirm(self, **settings):
+        command = [self.python.with_name("pytest"), "-q", "--pyargs", "livekit_hardened"]
+        return python(*command, executable=self.python, cwd=self.folder, **settings)
+
     def run(self, *args):
         result = python(*args, executable=self.python, cwd=self.folder)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -67,6 +74,14 @@ def wheel(tmp_path_factory):
     """uv builds the sdist, and then the wheel from that."""
     folder = tmp_path_factory.mktemp("dist")
     sh(UV, "build", "--out-dir", folder, ROOT)
+    [built] = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def faults_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    sh(UV, "build", "--out-dir", folder, ROOT / FAULTS)
     [built] = folder.glob("*.whl")
     return built
 
@@ -114,3 +129,45 @@ def test_a_target_folder_needs_install(env, wheel):
     prelude = "import sys; sys.path.insert(0, 'vendor'); import livekit_hardened;"
     assert env.run("-c", prelude + OUTCOME) == STOCK
     assert env.run("-c", f"{prelude} livekit_hardened.install(); {OUTCOME}") == FIXED
+
+
+@pytest.mark.parametrize("tools", ["pytest pytest-asyncio", "pytest==8.0.0"])
+def test_two_wheels_confirm_the_fixes_on_a_pinned_release(env, wheel, faults_wheel, tools):
+    env.uv("install", wheel, faults_wheel, "livekit-agents==1.7.1", *tools.split())
+    (env.folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
+    result = env.confirm()
+    assert result.returncode == 0, result.stdout + result.stderr
+
+    fixes = json.loads(env.run("-m", "livekit_hardened", "--json"))["fixes"]
+    result = env.confirm(DISABLE="all")
+    assert result.returncode == 1
+    assert fixes_that_failed(result) == {fix["name"] for fix in fixes if fix["state"] == "active"}
+
+
+def test_one_line_says_what_the_tests_lack(env, wheel, faults_wheel):
+    env.uv("install", wheel, "pytest", "pytest-asyncio")
+    assert the_one_line(env.confirm()).startswith("install livekit-plugins-faults ")
+
+    env.uv("install", faults_wheel)
+    [plugin] = env.folder.glob("venv/lib/*/site-packages/livekit/plugins/faults/__init__.py")
+    source = plugin.read_text()
+    plugin.unlink()  # it may be a hard link into the installer's cache
+    plugin.write_text(f'{source}\n__version__ = "0.1.0"\n')
+    line = the_one_line(env.confirm())
+    assert line.startswith("install livekit-plugins-faults ")
+    assert line.endswith("(found 0.1.0)")
+
+    for hook in env.folder.glob("venv/lib/*/site-packages/livekit_hardened.*"):
+        hook.unlink()
+    assert "the start-up hook did not run" in the_one_line(env.confirm())
+
+
+def test_one_pip_command_and_then_pytest_work_in_a_checkout(env):
+    checkout = env.folder / "checkout"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    command = f"pip install -e '.[test]' -e {FAULTS}"
+    assert command in (checkout / "docs/maintaining.md").read_text()
+    env.uv("install", "pip")
+    # Collecting every test shows that nothing is missing; other targets run them all.
+    script = f"cd '{checkout}' && . ../venv/bin/activate && {command} && pytest -k test_tagger"
+    sh("sh", "-c", script)

@@ -12,8 +12,8 @@ from livekit.plugins.faults import ToolCall, offline_session
 from livekit.rtc._proto import participant_pb2
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
-from support import ends_within, events, now, other_tasks, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time, late_work_ends
+from support import ends_within, now, other_tasks, reached, settle
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time
 from teardown.sites import Caller, CustomNodes, Phone
 
 regression = pytest.mark.regression
@@ -26,14 +26,6 @@ async def stuck_in_a_tool(faults):
     await phone.reply(ToolCall("look_up"))
     await reached(faults, "agent.tool")
     return phone
-
-
-@regression
-async def test_shutdown_is_bounded(faults):
-    phone = await stuck_in_a_tool(faults)
-    phone.session.shutdown()
-    await settle(BOUND)
-    await assert_nothing_left(phone)
 
 
 @regression
@@ -90,24 +82,6 @@ async def test_a_start_cancelled_during_set_up_leaks_no_room_or_mcp(faults, scri
     starting.cancel()
     await closes_in_time(phone.session)
     await assert_nothing_left(phone)
-
-
-@regression
-async def test_an_unrecoverable_error_is_bounded(faults):
-    faults.hang("agent.on_exit")
-    faults.fail("llm.request", APIConnectionError(retryable=False))
-    limits = SessionConnectOptions(max_unrecoverable_errors=0)
-    session = offline_session(faults, conn_options=limits)
-    closes = events(session, "close")
-    await session.start(Caller(faults))
-    session.generate_reply(user_input="hello")
-    await reached(faults, "agent.on_exit")
-    await settle(BOUND)
-    assert [(close.reason, close.error.type) for close in closes] == [
-        (CloseReason.ERROR, "llm_error")
-    ]
-    await late_work_ends(session)
-    assert faults.still_open == []
 
 
 async def test_a_close_for_an_error_does_not_count_itself_as_work(faults):
@@ -181,17 +155,6 @@ async def test_a_captured_run_that_is_stuck_ends(faults):
     await closes_in_time(phone.session)
     await ends_within(0.1, asyncio.gather(starting, return_exceptions=True))
     await assert_nothing_left(phone)
-
-
-@regression
-async def test_a_restarted_session_shuts_down_again(faults):
-    session = offline_session(faults)
-    closes = events(session, "close")
-    for count in (1, 2, 3):
-        await session.start(Caller(faults))
-        session.shutdown()
-        await settle(5)
-        assert len(closes) == count
 
 
 async def test_start_during_a_close_waits_for_it(faults):

@@ -3,7 +3,7 @@
 from livekit.agents import llm
 from livekit.agents.llm import decisions
 
-from support import events
+from livekit_hardened.confirm.support import events
 
 
 class Judge(llm.DecisionModel):

@@ -1,8 +1,10 @@
+"""Which turn a provider's metrics belong to."""
+
 import pytest
 from livekit.agents import Agent, llm, tts
 from livekit.plugins.faults import LLM, TTS, offline_session
 
-from support import settle
+from livekit_hardened.confirm.support import settle
 
 
 def ids_seen_by_handlers(provider):
@@ -25,7 +27,7 @@ def ids_seen_by_handlers(provider):
 @pytest.mark.regression
 @pytest.mark.parametrize("kind", ["llm", "tts"])
 @pytest.mark.parametrize("subscribed", ["before start", "before a handoff", "behind an adapter"])
-async def test_every_handler_sees_the_turn(faults, kind, subscribed):
+async def test_every_metrics_handler_sees_the_speech_id(faults, kind, subscribed):
     provider = {"llm": LLM, "tts": TTS}[kind](faults)
     adapter = {"llm": llm, "tts": tts}[kind].FallbackAdapter
     given = adapter([provider]) if subscribed == "behind an adapter" else provider

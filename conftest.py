@@ -1,0 +1,31 @@
+"""Implements `--confirm`, for the tests in the package and those in tests/."""
+
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--confirm",
+        action="store_true",
+        help="with the fixes disabled: each regression test must fail where its defect exists",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("confirm"):
+        return
+    if os.environ.get("LIVEKIT_HARDENED_DISABLE") != "all":
+        raise pytest.UsageError("--confirm needs LIVEKIT_HARDENED_DISABLE=all; run `make confirm`")
+    from livekit_hardened.confirm.support import before
+
+    config.hook.pytest_deselected(
+        items=[item for item in items if not item.get_closest_marker("regression")]
+    )
+    items[:] = [item for item in items if item.get_closest_marker("regression")]
+    for item in items:
+        until = item.get_closest_marker("regression").kwargs.get("until")
+        if until is None or before(until):
+            # Only a failed assertion counts: an error, or a fault never reached, proves nothing.
+            item.add_marker(pytest.mark.xfail(strict=True, raises=AssertionError))
