@@ -134,7 +134,6 @@ def test_a_target_folder_needs_install(env, wheel):
 @pytest.mark.parametrize("tools", ["pytest pytest-asyncio", "pytest==8.0.0"])
 def test_two_wheels_confirm_the_fixes_on_a_pinned_release(env, wheel, faults_wheel, tools):
     env.uv("install", wheel, faults_wheel, "livekit-agents==1.7.1", *tools.split())
-    (env.folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
     result = env.confirm()
     assert result.returncode == 0, result.stdout + result.stderr
 

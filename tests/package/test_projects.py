@@ -19,6 +19,11 @@ PROJECTS = {
     "doctests": "addopts = --doctest-modules",
     "quiet logs": "log_level = CRITICAL",
 }
+MARKS_EVERY_TEST = """
+    def pytest_collection_modifyitems(items):
+        for item in items:
+            item.add_marker("asyncio")
+"""
 OWN_TESTS = """
     import asyncio, os, time
 
@@ -55,6 +60,7 @@ def test_with_the_fixes_off_each_defect_of_this_release_fails(tmp_path):
 
 def test_a_deployments_variables_are_neither_used_nor_lost(tmp_path, monkeypatch):
     (tmp_path / "test_own.py").write_text(textwrap.dedent(OWN_TESTS))
+    (tmp_path / "conftest.py").write_text(textwrap.dedent(MARKS_EVERY_TEST))
     (metrics := tmp_path / "metrics").mkdir()
     (metrics / "kept").touch()
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -3,7 +3,6 @@
 No fixture here is `autouse`: outside the root directory, pytest would give it to every test.
 """
 
-import functools
 import inspect
 import logging
 import warnings
@@ -14,6 +13,7 @@ import pytest
 from livekit_hardened import registry, status
 from livekit_hardened.confirm import readiness
 from livekit_hardened.confirm.plumbing import (  # noqa: F401
+    as_plain_function,
     deployment_variables,
     faults,
     no_internal_errors,
@@ -25,16 +25,6 @@ from livekit_hardened.confirm.plumbing import (  # noqa: F401
 from livekit_hardened.settings import logger
 
 _ready = pytest.StashKey[bool]()
-
-
-def as_plain_function(test):
-    """In their `auto` modes, pytest-asyncio and anyio would run an async test in real time."""
-
-    @functools.wraps(test)
-    def plain(*args, **kwargs):
-        return test(*args, **kwargs)
-
-    return plain
 
 
 class FixTests(pytest.Module):

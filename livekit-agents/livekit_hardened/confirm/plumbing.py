@@ -3,6 +3,7 @@
 It imports nothing from livekit until a test runs, so that a missing package can be reported.
 """
 
+import functools
 import gc
 import inspect
 import logging
@@ -46,11 +47,24 @@ def pytest_runtest_makereport():
             gc.enable()
 
 
+def as_plain_function(test):
+    """In their `auto` modes, pytest-asyncio and anyio would run an async test in real time."""
+
+    @functools.wraps(test)
+    def plain(*args, **kwargs):
+        return test(*args, **kwargs)
+
+    plain.async_test = test
+    return plain
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs an async test on virtual time, unless it is marked as pytest-asyncio's."""
-    test = inspect.unwrap(pyfuncitem.obj)
-    if not inspect.iscoroutinefunction(test) or pyfuncitem.get_closest_marker("asyncio"):
+    test = pyfuncitem.obj
+    if hasattr(test, "async_test"):
+        test = test.async_test
+    elif not inspect.iscoroutinefunction(test) or pyfuncitem.get_closest_marker("asyncio"):
         return None
     from livekit.plugins.faults import run
 
@@ -58,7 +72,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     async def main():
         try:
-            await pyfuncitem.obj(**arguments)
+            await test(**arguments)
         finally:
             if "faults" in arguments:
                 arguments["faults"].recover()
