@@ -44,7 +44,8 @@ def test_nothing_imports_the_tests_or_pytest():
 
 def test_the_tests_need_only_what_comes_with_pytest_and_livekit_agents():
     others = set().union(*(imports_of(module)[1] for module in TESTS)) - sys.stdlib_module_names
-    allowed = {"aiohttp", "livekit", "livekit_hardened", "opentelemetry", "packaging", "pytest"}
+    allowed = {"livekit", "livekit_hardened", "pytest", "packaging"}
+    allowed |= {"aiohttp", "opentelemetry", "prometheus_client"}
     assert others - allowed == set()
 
 

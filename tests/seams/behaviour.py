@@ -129,7 +129,7 @@ async def realtime_failover():
 
 
 async def decision_failover():
-    from failover.decisions import Judges
+    from livekit_hardened.confirm.decisions import Judges
 
     judges = Judges(faults := fakes.Faults())
     faults.swallow_cancellation("primary.evaluate", times=1)
