@@ -1,0 +1,423 @@
+"""What docs/failover.md and docs/stt-failover.md say, where no other test holds it."""
+
+import asyncio
+import math
+
+import pytest
+from livekit.agents import Agent, APIConnectOptions, APIError, function_tool, llm, tts
+from livekit.agents.voice.agent_session import SessionConnectOptions
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import tone
+
+from failover.rigs import REQUESTS, Rig, audio_of
+from failover.talk import Phone, Wire
+from failover.test_health import fail_then, take_both_down
+from failover.test_race import seconds_to_answer
+from failover.test_race_streams import models
+from failover.test_realtime import texts, three_models
+from failover.test_stt_stream import Line
+from livekit_hardened import set_hedge_delay
+from support import ROOT, before, events, now, python, reached, settle
+from teardown.test_promises import note_cancellation, run_sample
+
+DOWN = ("primary", False)
+PLAIN = {}
+has_realtime = pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6.5")
+
+
+@pytest.fixture(params=REQUESTS, ids="-".join)
+def rig(request, faults):
+    return Rig(faults, *request.param)
+
+
+async def keep_receiving():
+    while True:
+        await settle(0.5)
+
+
+# The race
+
+
+async def test_the_sample_for_an_llm(faults):
+    rig = Rig(faults, "llm", "request")
+    primary, backup = rig.providers
+    app = await run_sample("failover.md", "set_hedge_delay(", primary=primary, backup=backup)
+    rig.adapter = app.adapter
+    faults.go_silent(rig.primary)
+    assert await seconds_to_answer(rig) == 1.5
+
+
+async def test_with_a_delay_of_0_the_providers_are_asked_50_ms_apart(faults, rig):
+    rig = Rig(faults, rig.kind, rig.path, names=("primary", "backup", "third"))
+    set_hedge_delay(rig.adapter, 0)
+    faults.go_silent(rig.primary)
+    faults.go_silent(rig.backup)
+    assert await seconds_to_answer(rig) == 2 * 0.05
+
+
+async def test_with_an_infinite_delay_twelve_silent_timeouts_are_a_failure(faults, rig):
+    set_hedge_delay(rig.adapter, math.inf)
+    faults.go_silent(rig.primary)
+    assert await seconds_to_answer(rig) == 12 * rig.timeout
+    assert rig.changes == [DOWN]
+
+
+@pytest.mark.parametrize("delay", [None, 1])
+async def test_when_a_provider_that_is_receiving_is_raced(faults, rig, delay):
+    set_hedge_delay(rig.adapter, delay)
+    faults.call(rig.primary, keep_receiving)
+    assert await seconds_to_answer(rig) == (delay or 6 * rig.timeout)
+
+
+async def test_a_sessions_tts_timeout_is_that_of_its_connect_options(faults):
+    rig = Rig(faults, "tts", "stream")
+    options = SessionConnectOptions(tts_conn_options=APIConnectOptions(timeout=3))
+    async with fakes.offline_session(faults, tts=rig.adapter, conn_options=options) as session:
+        await session.start(Agent(instructions=""))
+        faults.go_silent(rig.primary)
+        session.say("Hello.")
+        await reached(faults, rig.backup)
+        assert now() == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize(("stall", "timeouts"), [(lambda: settle(1000), 1), (keep_receiving, 12)])
+async def test_when_a_stall_ends_a_request(faults, stall, timeouts):
+    rig = Rig(faults, "llm", "request")
+    faults.call("primary.chunk", stall, times=1)
+    with pytest.raises(APIError):
+        await rig.request()
+    assert 0 <= now() - timeouts * rig.timeout <= 0.5
+
+
+async def test_a_later_sentence_that_is_silent_ends_the_reply_even_with_no_backup(faults):
+    adapter, heard = tts.FallbackAdapter([fakes.TTS(faults, streaming=False)]), []
+    seconds = [0, 1000]
+    faults.call("tts.synthesize", lambda: settle(seconds.pop(0)), times=2)
+    with pytest.raises(APIError):
+        await audio_of(
+            adapter, "stream", "This is the first sentence. And this is the next.", heard
+        )
+    assert 0 <= now() - sum(audio.frame.duration for audio in heard) - 10 <= 0.5
+
+
+async def test_an_llms_empty_chunks_wait_for_its_first_content(faults):
+    faults.delay("a.request", 3)
+    async with models(faults, None).chat(chat_ctx=llm.ChatContext.empty()) as stream:
+        first = await anext(stream)
+        assert (first.delta.content, now()) == (None, pytest.approx(3))
+
+
+@pytest.mark.parametrize("rig", [r for r in REQUESTS if r[0] != "stt"], indirect=True, ids="-".join)
+async def test_a_losers_metrics_have_no_time_to_first_output(faults, rig):
+    set_hedge_delay(rig.adapter, 1)
+    metrics = events(rig.adapter, "metrics_collected")
+    faults.delay(rig.primary, 3)
+    assert await rig.request()
+    await settle(5)
+    [loser] = [m for m in metrics if m.label == "primary"]
+    if rig.kind == "llm":
+        assert (loser.ttft, loser.total_tokens) == (-1, 0)
+    else:
+        assert loser.ttfb == -1
+
+
+async def test_a_failed_stream_holds_the_backup_up_for_50_ms_and_gets_60_s_to_close(faults):
+    rig = Rig(faults, "llm", "request")
+    faults.fail(rig.primary, times=1)
+    cancelled = note_cancellation(faults, "primary.close")
+    assert (await rig.request(), now()) == (True, pytest.approx(0.05))
+    await settle(100)
+    assert cancelled == [pytest.approx(60)]
+
+
+# Probes
+
+
+async def test_with_every_provider_down_each_is_still_asked(faults, rig):
+    await take_both_down(faults, rig)
+    faults.recover(rig.primary)
+    assert await rig.request()
+
+
+@pytest.mark.parametrize(("is_receiving", "timeouts"), [(False, 1), (True, 6)])
+async def test_one_probe_at_a_time_and_when_it_ends(faults, rig, is_receiving, timeouts):
+    ended = []
+
+    async def probe():
+        try:
+            await (keep_receiving() if is_receiving else settle(1000))
+        finally:
+            ended.append(now())
+
+    async def fail():
+        faults.call(rig.primary, probe)
+        raise RuntimeError("down")
+
+    faults.call(rig.primary, fail)
+    for _ in range(3):
+        assert await rig.request()
+    await settle(100)
+    assert ended == [pytest.approx(timeouts * rig.timeout, abs=0.1)]
+
+
+@pytest.mark.parametrize(("budget", "seconds"), [("1", 5), ("9", 9)])
+async def test_how_long_aclose_waits_for_a_probe(faults, monkeypatch, budget, seconds):
+    monkeypatch.setenv("LIVEKIT_HARDENED_CLOSE_TIMEOUT", budget)
+    rig = Rig(faults, "tts", "stream")
+    fail_then(faults, rig.primary, "swallow_cancellation")
+    await rig.request()
+    await reached(faults, rig.primary, times=2)
+    await rig.adapter.aclose()
+    assert now() == pytest.approx(seconds, abs=0.5)
+
+
+WITHOUT_TEARDOWN = """
+import asyncio, logging
+from livekit.agents import Agent
+from livekit.plugins import faults as fakes
+from failover.rigs import Rig
+from failover.test_health import fail_then
+
+async def main(kind, path):
+    faults = fakes.Faults()
+    rig = Rig(faults, kind, path)
+    session = fakes.offline_session(faults, **{kind: rig.adapter}, stt=None)
+    await session.start(Agent(instructions=""))
+    fail_then(faults, rig.primary, "hang")
+    await session.generate_reply(user_input="hello")
+    await faults.reached(rig.primary, times=2)
+    await session.aclose()
+    for seconds in (1, rig.timeout):
+        await asyncio.sleep(seconds)
+        print(faults.still_open)
+
+logging.disable()
+fakes.run(main("llm", "request"))
+fakes.run(main("tts", "stream"))
+"""
+
+
+def test_without_the_teardown_fix_a_probe_outlives_its_session_until_its_timeout():
+    result = python("-c", WITHOUT_TEARDOWN, cwd=ROOT / "tests", DISABLE="teardown")
+    assert result.stdout.split() == ["['primary']", "[]"] * 2, result.stderr
+
+
+async def test_a_request_that_is_interrupted_probes_no_later_provider(faults, rig):
+    await take_both_down(faults, rig)
+    faults.recover(rig.primary)
+    assert await rig.request()
+    await settle()
+    visits = faults.visits(rig.backup)
+    faults.hang(rig.primary)
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(rig.request(), 1)
+    await settle()
+    assert faults.visits(rig.backup) == visits
+
+
+# A streaming STT
+
+
+async def test_the_sample_for_an_stt(faults):
+    phone = Phone(faults, PLAIN, PLAIN)
+    ears = {"primary": phone.primary, "backup": phone.backup}
+    phone.adapter = (await run_sample("stt-failover.md", "set_hedge_delay(", **ears)).adapter
+    async with phone:
+        phone.primary.is_frozen = True
+        await phone.say("hello", pause=1.5)
+        assert phone.heard == ["hello"]
+
+
+async def test_a_backup_gets_one_utterance_and_is_closed_after_two_timeouts(faults):
+    phone = Phone(faults, PLAIN, PLAIN)
+    set_hedge_delay(phone.adapter, 1)
+    async with phone:
+        await phone.keep_quiet(30)
+        await phone.cough(2)
+        await phone.keep_quiet(20.5)
+        assert phone.streams == [(1, 1), (1, 1)]
+        await phone.keep_quiet(1)
+        assert phone.streams == [(1, 1), (1, 0)]
+    assert phone.backup.seconds_sent == pytest.approx(1 + 2 + 3, abs=0.25)
+
+
+@pytest.mark.parametrize(("delay", "seconds"), [(None, 10), (1, 10), (15, 15)])
+async def test_when_unread_audio_goes_to_the_backup(faults, delay, seconds):
+    faults.hang("primary.connect")
+    wire = Wire(faults, PLAIN, PLAIN)
+    set_hedge_delay(wire.adapter, delay)
+    async with wire:
+        await wire.say("hello", pause=seconds - 0.5)
+        assert faults.opened["backup"] == 0
+        await wire.say("again", pause=1)
+        assert wire.heard == wire.said
+
+
+@pytest.mark.parametrize(("delay", "seconds"), [(None, 30 + 10), (1, 1)])
+async def test_when_a_recording_goes_to_the_backup(faults, delay, seconds):
+    wire = Wire(faults, {"stays_open": True}, PLAIN)
+    set_hedge_delay(wire.adapter, delay)
+    wire.primary.is_frozen = True
+    async with wire:
+        for frame in [fakes.speech("hello"), *[tone(level=0)] * 299]:
+            wire.push(frame)
+        wire.stream.end_input()
+        await wire.reading
+        assert (wire.heard, now()) == (["hello"], pytest.approx(seconds, abs=0.3))
+
+
+async def test_an_interim_transcript_restarts_the_delay(faults):
+    phone = Phone(faults, {"interims": True, "latency": 0.9, "endpointing": 0.6}, PLAIN)
+    set_hedge_delay(phone.adapter, 1)
+    async with phone:
+        await phone.say("hello", pause=1.2)
+        assert phone.heard == []
+        await phone.keep_quiet(2)
+        assert (phone.heard, faults.opened["backup"]) == (["hello"], 0)
+
+
+async def test_the_stream_stays_with_the_winner(faults):
+    phone = Phone(faults, PLAIN, PLAIN)
+    set_hedge_delay(phone.adapter, 1)
+    async with phone:
+        phone.primary.is_frozen = True
+        await phone.say("hello", pause=2)
+        phone.primary.is_frozen = False
+        await phone.say("again", pause=100)
+        assert (phone.heard, phone.changes, phone.streams) == (phone.said, [], [(1, 0), (1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("last", "seconds", "fails"),
+    [("transcript", 30, False), ("sound", 120, False), ("interim words", 120, True)],
+)
+async def test_how_long_a_stream_outlives_its_input(faults, last, seconds, fails):
+    async with Wire(faults, {"stays_open": True, "interims": last == "interim words"}) as wire:
+        await wire.say("goodbye")
+        if last == "sound":
+            await wire.cough()
+        elif last == "interim words":
+            await wire.speak("and")
+            await settle()
+            wire.primary.is_frozen = True
+        wire.stream.end_input()
+        began = now()
+        [outcome] = await asyncio.gather(wire.reading, return_exceptions=True)
+        assert now() - began == pytest.approx(seconds, abs=0.3)
+        assert (isinstance(outcome, APIError), wire.changes) == (fails, [DOWN] * fails)
+
+
+async def test_a_replay_begins_3_s_before_the_unread_audio(faults):
+    async with Phone(faults, PLAIN, PLAIN) as phone:
+        await phone.say("hello", pause=30)
+        phone.primary.die()
+        await settle(0.01)
+        assert phone.backup.seconds_sent == pytest.approx(3, abs=0.15)
+
+
+@pytest.mark.parametrize(("reads", "seconds"), [(True, 60), (False, 10)])
+async def test_when_a_probe_with_nothing_to_hear_is_replaced(faults, reads, seconds):
+    async def fail():
+        faults.delay("primary.connect", 0 if reads else 1000)
+        raise RuntimeError("down")
+
+    faults.call("primary.connect", fail)
+    line = Line(faults)
+    await line.keep_quiet(seconds)
+    assert faults.opened["primary"] == 2
+    await line.keep_quiet(3)
+    assert faults.opened["primary"] == 3
+
+
+async def test_without_a_vad_a_deaf_stt_looks_like_a_quiet_caller(faults):
+    async with Wire(faults, PLAIN, PLAIN) as wire:
+        wire.primary.is_frozen = True
+        await wire.say("hello", pause=130)
+        assert (wire.heard, wire.changes, faults.opened["backup"]) == ([], [], 0)
+
+
+async def test_a_backup_takes_over_with_words_that_the_primary_took_for_noise(faults):
+    phone = Phone(faults, {"spelling": {"ahem": ""}}, PLAIN)
+    async with phone:
+        await phone.say("ahem", pause=11)
+        assert (phone.heard, phone.changes[0]) == (["ahem"], DOWN)
+
+
+@pytest.mark.parametrize(("seconds", "at_its_end"), [(45, True), (55, False)])
+async def test_when_an_stt_that_froze_during_a_monologue_is_found_out(faults, seconds, at_its_end):
+    async with Phone(faults, PLAIN, PLAIN) as phone:
+        phone.primary.is_frozen = True
+        await phone.say(seconds * 10, pause=11)
+        assert phone.heard == phone.said * at_its_end
+        await phone.say("hello", pause=11)
+        assert phone.heard[-1] == "hello"
+
+
+# Realtime swaps
+
+
+@has_realtime
+async def test_a_swap_keeps_new_tools_and_drops_audio(faults):
+    @function_tool
+    async def pay():
+        """Charge the card."""
+
+    adapter, a, b, _ = three_models(faults)
+    session = adapter.session()
+    faults.delay("a.close", 0.5)
+    a.disconnect()
+    await reached(faults, "a.close")
+    await session.update_tools([pay])
+    session.push_audio(fakes.speech("lost"))
+    await settle(2)
+    session.push_audio(fakes.speech("heard"))
+    assert (list(b.sessions[0].tools.function_tools), texts(b.sessions[0])) == (["pay"], ["heard"])
+
+
+@has_realtime
+@pytest.mark.parametrize(("seconds", "serving"), [(9.9, "b"), (10.1, "c")])
+async def test_a_model_has_10_s_to_accept_the_context(faults, seconds, serving):
+    adapter, a, _, _ = three_models(faults)
+    session = adapter.session()
+    faults.delay("b.update", seconds, times=1)
+    a.disconnect()
+    await settle(30)
+    assert faults.still_open == [serving]
+    await session.aclose()
+
+
+@has_realtime
+@pytest.mark.parametrize(("lasts", "opened"), [(3, 7), (14, 2), (16, 10)])
+async def test_a_model_that_never_comes_up_is_retried_for_20_s(faults, lasts, opened):
+    model = fakes.RealtimeModel(faults)
+    session = llm.RealtimeModelFallbackAdapter([model], cooldown=0).session()
+    errors = events(session, "error")
+    for _ in range(9):
+        await settle(lasts)
+        if all(error.recoverable for error in errors):
+            model.disconnect()
+    await settle()
+    assert faults.opened["realtime"] == opened
+
+
+@has_realtime
+async def test_the_session_closes_when_no_model_is_left(faults):
+    adapter, a, _, _ = three_models(faults)
+    session = fakes.offline_session(faults, llm=adapter, stt=None)
+    closes = events(session, "close")
+    await session.start(Agent(instructions=""))
+    faults.fail("b.open")
+    faults.fail("c.open")
+    a.disconnect()
+    await settle(10)
+    assert ([close.reason.value for close in closes], faults.still_open) == (["error"], [])
+
+
+@has_realtime
+async def test_a_model_that_is_silent_without_an_error_is_not_swapped(faults):
+    adapter, *_ = three_models(faults)
+    session = adapter.session()
+    faults.hang("a.reply")
+    session.generate_reply()
+    await settle(300)
+    assert faults.still_open == ["a"]

@@ -1,0 +1,358 @@
+"""What docs/teardown.md and docs/differences.md say of a close, where no other test holds it."""
+
+import ast
+import asyncio
+import inspect
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+from livekit.agents import Agent, JobContext, RunContext, function_tool, llm
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults import ToolCall, offline_session
+
+from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from support import ROOT, before, ends_within, events, now, reached, settle
+from teardown.contract import closes_in_time, hang_up, late_work_ends
+from teardown.sites import Caller, Phone, calls
+from teardown.test_late_work import UNKNOWN, charging, outputs, step_named, takes
+
+
+def sample(page, containing):
+    """The one code block of a page under docs/ that has this text."""
+    blocks = re.findall(r"^```\w*\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    [block] = [block for block in blocks if containing in block]
+    return block
+
+
+async def run_sample(page, containing, **names):
+    """Returns the names that it has defined."""
+    code = compile(sample(page, containing), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(running := eval(code, names)):
+        await running
+    return SimpleNamespace(**names)
+
+
+def note_cancellation(faults, point):
+    """Hang at `point`. The list gets the time at which that is cancelled."""
+    times = []
+
+    async def wait():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            times.append(now())
+
+    faults.call(point, wait, times=1)
+    return times
+
+
+async def in_a_tool(faults):
+    phone = Phone(faults)
+    await phone.start()
+    await calls("look_up")(phone)
+    await reached(faults, "agent.tool")
+    return phone
+
+
+# The code samples
+
+
+@pytest.mark.parametrize(("seconds", "result"), [(40, ("Paid.", False)), (1000, UNKNOWN)])
+async def test_the_loop_for_scripts_ends_with_the_late_work(faults, seconds, result):
+    session = await charging(faults, takes(seconds))
+    waiting = run_sample("teardown.md", "while any(", session=session, close_report=close_report)
+    await ends_within(min(seconds, 60) + 0.1, waiting)
+    assert (outputs(session.history), faults.still_open) == ([result], [])
+
+
+@pytest.mark.parametrize(("seconds", "is_unknown"), [(58.5, False), (61, True)])
+async def test_the_payment_is_reconciled_only_if_its_outcome_is_unknown(
+    faults, seconds, is_unknown
+):
+    charged, reconciled = [], []
+
+    class Bank:
+        async def charge(self, cents, idempotency_key):
+            charged.append(idempotency_key)
+            await faults.at("bank")
+            return "Paid."
+
+        async def reconcile(self, idempotency_key):
+            reconciled.append(idempotency_key)
+
+    imports = {n.__name__: n for n in (Agent, JobContext, RunContext, function_tool)}
+    app = await run_sample("teardown.md", "class Teller", bank=Bank(), **imports)
+    session = offline_session(faults, [ToolCall("charge", {"cents": 100})])
+    await session.start(app.Teller(instructions=""))
+    faults.delay("bank", seconds)
+    session.generate_reply(user_input="Pay.")
+    await reached(faults, "bank")
+    await closes_in_time(session)
+    await late_work_ends(session)
+    report = SimpleNamespace(chat_history=session.history)
+    await app.on_session_end(SimpleNamespace(make_session_report=lambda: report))
+    assert (len(charged), reconciled) == (1, charged * is_unknown)
+
+
+async def test_the_budget_in_the_sample(faults):
+    cancelled = note_cancellation(faults, "agent.tool")
+    phone = await in_a_tool(faults)
+    await run_sample("teardown.md", "set_teardown_budget(", session=phone.session)
+    began = now()
+    await ends_within(15.5, phone.session.aclose())
+    await settle(120)
+    assert cancelled == [pytest.approx(began + 120, abs=0.01)]
+
+
+async def test_the_report_is_printed_as_shown(faults, capsys):
+    def shape(report):
+        return re.sub(r"\(\w+\)|[\d.]+ s|at \S+ in \w+|\w+(?=\.on_exit)", "_", report).splitlines()
+
+    session = await charging(faults, takes(40))
+    await run_sample("teardown.md", "def on_close", session=session)
+    await closes_in_time(session)
+    shown = shape(sample("teardown.md", "forced close ("))
+    assert set(shown[:-1]) <= set(shape(capsys.readouterr().out))
+
+
+# Budgets
+
+
+async def test_a_sessions_budget_replaces_all_three_variables(faults, monkeypatch):
+    monkeypatch.setenv("LIVEKIT_HARDENED_FINISH_TIMEOUT", "200")
+    cancelled = note_cancellation(faults, "agent.tool")
+    phone = await in_a_tool(faults)
+    set_teardown_budget(phone.session, TeardownBudget(close=1))
+    began = now()
+    await phone.session.aclose()
+    await settle(100)
+    assert cancelled == [pytest.approx(began + 60, abs=0.01)]
+
+
+async def test_budgets_are_read_when_the_close_begins(faults, monkeypatch):
+    cancelled = note_cancellation(faults, "agent.tool")
+    phone = await in_a_tool(faults)
+    monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", "7")
+    began = now()
+    phone.session.shutdown()
+    await settle()
+    monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", "2")
+    await phone.session.aclose()
+    assert cancelled == [pytest.approx(began + 7, abs=0.01)]
+
+
+@pytest.mark.parametrize(
+    ("point", "options"),
+    [("stt.close", {}), ("realtime.close", {"realtime": True}), ("track.close", {})],
+)
+async def test_when_a_slow_release_is_cancelled(faults, scripted_parts, point, options):
+    phone = Phone(faults, **options)
+    await phone.start_in_a_room()
+    cancelled, began = note_cancellation(faults, point), now()
+    await closes_in_time(phone.session)
+    assert 24.5 <= cancelled[0] - began <= 25
+    assert {"timed_out", "cancelled"} & {s.outcome for s in close_report(phone.session).steps}
+
+
+async def test_a_toolsets_setup_is_cancelled_when_drain_runs_out(faults):
+    phone, cancelled = Phone(faults), note_cancellation(faults, "next_tools.setup")
+    await phone.start()
+    await phone.hand_off()
+    await reached(faults, "next_tools.setup")
+    began = now()
+    await closes_in_time(phone.session)
+    assert 20 <= cancelled[0] - began <= 21
+
+
+async def test_no_reply_or_handoff_begins_once_drain_has_run_out(faults):
+    async def hand_off(_):
+        await settle(21)
+        return Caller(faults, "next"), "Paid."
+
+    session = await charging(faults, hand_off)
+    await closes_in_time(session, drain=True)
+    await late_work_ends(session)
+    assert outputs(session.history) == [("Paid.", False)]
+    assert (faults.visits("next.on_enter"), faults.visits("tts.stream")) == (0, 0)
+    assert faults.visits("llm.request") == 1 + before("1.6.5")
+
+
+# Late work
+
+
+@pytest.mark.parametrize(("seconds", "closes_for"), [(40, 60 + 5), (1000, 5)])
+async def test_how_long_a_toolset_that_waited_for_late_work_may_take(faults, seconds, closes_for):
+    session = await charging(faults, takes(seconds))
+    cancelled, began = note_cancellation(faults, "crm.close"), now()
+    await closes_in_time(session)
+    await settle(200)
+    work_ended = began + min(seconds, 60)
+    assert cancelled[0] - work_ended == pytest.approx(closes_for, abs=0.5)
+
+
+async def test_the_result_of_a_tool_that_ends_within_drain_is_kept_from_1_6_5(faults):
+    session = await charging(faults, takes(10))
+    await closes_in_time(session)
+    assert outputs(session.history) == ([] if before("1.6.5") else [("Paid.", False)])
+
+
+async def test_what_late_work_finds(faults):
+    async def look_around(context):
+        await settle(30)
+        reply = context.session.generate_reply()
+        handles = context.speech_handle, context.session.say("Paid."), reply
+        return [[handle.interrupted for handle in handles], context.session.output.audio]
+
+    session = await charging(faults, look_around)
+    speaker = session.output.audio
+    await closes_in_time(session, drain=True)
+    await late_work_ends(session)
+    assert outputs(session.history) == [("[[True, True, True], None]", False)]
+    assert speaker.played == 0
+
+
+async def test_a_forced_close_ends_a_tool_in_a_toolset_that_it_does_not_close(faults):
+    phone, cancelled = Phone(faults), note_cancellation(faults, "background.tool")
+    await phone.start()
+    await calls("in_background")(phone)
+    await settle(10)
+    phone.session.tools.pop()
+    faults.delay("agent.on_exit", 21)
+    began = now()
+    await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
+    assert cancelled == [pytest.approx(began + 60, abs=0.01)]
+
+
+@pytest.mark.parametrize(
+    ("through", "is_spared"),
+    [
+        pytest.param(lambda task: task, True, id="await"),
+        pytest.param(asyncio.shield, True, id="shield"),
+        pytest.param(asyncio.gather, False, id="gather"),
+        pytest.param(
+            lambda task: asyncio.wait_for(task, 500), sys.version_info >= (3, 12), id="wait_for"
+        ),
+    ],
+)
+async def test_whether_a_cancelled_tool_takes_a_task_with_it(faults, through, is_spared):
+    task = asyncio.create_task(asyncio.sleep(1000))
+    faults.call("agent.tool", lambda: through(task))
+    phone = await in_a_tool(faults)
+    await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
+    assert task.cancelled() != is_spared
+
+
+async def test_a_task_that_a_toolsets_aclose_awaits_is_cancelled_with_it(faults):
+    phone, task = Phone(faults), asyncio.create_task(asyncio.sleep(1000))
+    faults.call("agent_tools.close", lambda: task)
+    await phone.start()
+    await closes_in_time(phone.session)
+    await late_work_ends(phone.session)
+    assert task.cancelled()
+
+
+# Starting, and waiting for a close
+
+
+async def test_a_start_that_failed_fires_close_only_when_it_is_closed(faults):
+    phone = Phone(faults, realtime=True)
+    faults.fail("realtime.update", ValueError("scripted"))
+    with pytest.raises(ValueError, match="scripted"):
+        await phone.start()
+    await settle(100)
+    assert phone.closes == []
+    await phone.session.aclose()
+    assert len(phone.closes) == 1
+
+
+async def test_a_tool_that_awaits_aclose_goes_on_at_once(faults):
+    async def end_the_call(context):
+        await settle()
+        began = now()
+        await context.session.aclose()
+        seen.append((now() - began, len(closes)))
+
+    session, seen = await charging(faults, end_the_call), []
+    closes = events(session, "close")
+    await settle(10)
+    assert (seen, len(closes)) == ([(0, 0)], 1)
+
+
+@pytest.mark.parametrize(("through", "seconds"), [("await", (3, 3.5)), ("event", (20, 25.5))])
+async def test_how_long_a_circular_wait_lasts(faults, through, seconds):
+    phone, closed, took = Phone(faults), asyncio.Event(), []
+
+    async def end_the_call():
+        began = now()
+        await phone.session.aclose()
+        took.append(now() - began)
+        closed.set()
+
+    async def tool():
+        task = asyncio.create_task(end_the_call())
+        await (task if through == "await" else closed.wait())
+
+    faults.call("agent.tool", tool)
+    await phone.start()
+    await calls("look_up")(phone)
+    await ends_within(30, closed.wait())
+    assert seconds[0] <= took[0] <= seconds[1]
+
+
+def test_asyncio_run_cancels_a_hook_but_sees_the_close_through(faults):
+    closes = []
+
+    async def main():
+        session = offline_session(faults, session_close_transcript_timeout=0)
+        session.on("close", closes.append)
+        await session.start(Caller(faults))
+        session.shutdown()
+        await reached(faults, "agent.on_exit")
+
+    cancelled = note_cancellation(faults, "agent.on_exit")
+    asyncio.run(main())
+    assert (len(cancelled), len(closes), faults.still_open) == (1, 1, [])
+
+
+# Reports and retries
+
+
+async def test_a_step_that_was_late_but_finished_keeps_its_place(faults):
+    session = await charging(faults, takes(40))
+    await closes_in_time(session)
+    await late_work_ends(session)
+    step = step_named(session, "tool 'charge'")
+    assert (step.outcome, step.location.function) == ("ok", "charge")
+
+
+async def test_a_release_that_timed_out_is_retried_within_close(faults):
+    phone = Phone(faults, realtime=True)
+    await phone.start()
+    faults.hang("realtime.close", times=2)
+    began, seen = now(), []
+    for limit in (25.5, 5.5, 0.1):
+        await ends_within(limit, phone.session.aclose())
+        step = step_named(phone.session, "realtime session")
+        seen.append((step.outcome, step.attempts, step.pending))
+    assert seen == [("timed_out", 1, True), ("timed_out", 2, True), ("ok", 3, False)]
+    assert close_report(phone.session).duration == pytest.approx(now() - began, abs=0.01)
+
+
+async def test_the_latest_32_streams_that_failed_to_close_are_retried(faults):
+    model = fakes.LLM(faults, name="helper")
+
+    async def ask_often():
+        for _ in range(40):
+            with pytest.raises(ValueError, match="scripted"):
+                await model.chat(chat_ctx=llm.ChatContext()).collect()
+
+    faults.fail("helper.close", ValueError("scripted"), times=40)
+    faults.call("agent.tool", ask_often)
+    phone = await in_a_tool(faults)
+    await settle(10)
+    await hang_up(phone.session)
+    assert faults.still_open == ["helper"] * 8
