@@ -9,7 +9,7 @@ from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 
-from failover.rigs import REQUESTS, Rig, audio_of
+from failover.rigs import REQUESTS, Rig
 from failover.talk import Phone, Wire
 from failover.test_health import fail_then, take_both_down
 from failover.test_race import seconds_to_answer
@@ -17,6 +17,7 @@ from failover.test_race_streams import models
 from failover.test_realtime import texts, three_models
 from failover.test_stt_stream import Line
 from livekit_hardened import set_hedge_delay
+from livekit_hardened.confirm.support import audio_of
 from support import ROOT, before, events, now, python, reached, settle
 from teardown.test_promises import note_cancellation, run_sample
 
