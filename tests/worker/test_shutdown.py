@@ -208,7 +208,7 @@ def test_a_bad_on_session_end_costs_nothing_else(ended, name):
     assert_delivered(ended.jobs[name], but=["on_session_end"])
 
 
-@regression
+@regression(until="1.9.0")
 def test_a_crashed_entrypoint_fails_the_job(ended):
     job = ended.jobs["entry_raises"]
     assert_delivered(job)
