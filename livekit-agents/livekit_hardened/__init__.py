@@ -2,7 +2,8 @@
 
 from .aio.report import CloseReport, Location, StepReport
 from .budgets import TeardownBudget
-from .call.api import close_report, set_teardown_budget
+from .call.api import close_report, on_stall, set_teardown_budget
+from .call.stall import Stall
 from .providers.hedging import set_hedge_delay
 from .registry import FixStatus, install, status
 
@@ -10,10 +11,12 @@ __all__ = [
     "CloseReport",
     "FixStatus",
     "Location",
+    "Stall",
     "StepReport",
     "TeardownBudget",
     "close_report",
     "install",
+    "on_stall",
     "set_hedge_delay",
     "set_teardown_budget",
     "status",

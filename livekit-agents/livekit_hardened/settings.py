@@ -14,9 +14,11 @@ DRAIN_TIMEOUT = "LIVEKIT_HARDENED_DRAIN_TIMEOUT"
 CLOSE_TIMEOUT = "LIVEKIT_HARDENED_CLOSE_TIMEOUT"
 FINISH_TIMEOUT = "LIVEKIT_HARDENED_FINISH_TIMEOUT"
 HEDGE_DELAY = "LIVEKIT_HARDENED_HEDGE_DELAY"
+STALL_TIMEOUT = "LIVEKIT_HARDENED_STALL_TIMEOUT"
 DISABLE = "LIVEKIT_HARDENED_DISABLE"
 STRICT = "LIVEKIT_HARDENED_STRICT"
 
+_DEFAULT_STALL_TIMEOUT = 10.0
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 # Under upstream's logger, so that the worker's log level and handlers apply.
@@ -45,6 +47,7 @@ def check() -> None:
         _reject(STRICT, "1 or 0, true or false, yes or no, on or off", "using 0")
     default_budget(may_raise=True)
     default_hedge_delay(may_raise=True)
+    stall_timeout(may_raise=True)
 
 
 def note_fixes(release: str, states: Sequence[tuple[str, str]]) -> None:
@@ -79,6 +82,12 @@ def default_budget(*, may_raise: bool = False) -> TeardownBudget:
 def default_hedge_delay(*, may_raise: bool = False) -> float | None:
     """Read afresh for each request. None if it is not set."""
     return _seconds(HEDGE_DELAY, "ignoring it", may_raise=may_raise)
+
+
+def stall_timeout(*, may_raise: bool = False) -> float:
+    """Read afresh for each turn."""
+    seconds = _seconds(STALL_TIMEOUT, f"using {_DEFAULT_STALL_TIMEOUT:g}", may_raise=may_raise)
+    return _DEFAULT_STALL_TIMEOUT if seconds is None else seconds
 
 
 def _seconds(name: str, instead: str, *, may_raise: bool) -> float | None:

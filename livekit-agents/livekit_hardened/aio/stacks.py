@@ -44,11 +44,23 @@ class Frame(NamedTuple):
         return Location(self.frame.f_code.co_filename, self.line, self.frame.f_code.co_name)
 
     @property
+    def function(self) -> str:
+        return self.frame.f_code.co_name
+
+    @property
+    def owner(self) -> object:
+        """A method's `self`. None in a plain function."""
+        is_method = self.frame.f_code.co_varnames[:1] == ("self",)
+        return self.frame.f_locals.get("self") if is_method else None
+
+    @property
+    def is_framework(self) -> bool:
+        return self.module.startswith(_FRAMEWORK)
+
+    @property
     def name(self) -> str:
-        code = self.frame.f_code
-        if code.co_varnames[:1] == ("self",) and "self" in self.frame.f_locals:
-            return f"{type(self.frame.f_locals['self']).__name__}.{code.co_name}"
-        return code.co_name
+        owner = self.owner
+        return self.function if owner is None else f"{type(owner).__name__}.{self.function}"
 
 
 def of_task(task: asyncio.Task[Any]) -> list[Frame]:

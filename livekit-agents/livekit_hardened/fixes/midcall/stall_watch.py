@@ -1,0 +1,168 @@
+"""Defect: a tool, hook, provider or output that hangs leaves the caller in silence, and neither
+the operator nor the application is told.
+
+Guarantee: one warning, span and `Stall` that name the cause, as docs/stalls.md describes, and each
+turn's dead air in a histogram. It only watches. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from livekit.agents import (
+    AgentSession,
+    AgentStateChangedEvent,
+    FunctionToolsExecutedEvent,
+    SpeechCreatedEvent,
+    UserStateChangedEvent,
+)
+from livekit.agents.voice import SpeechHandle, agent_activity
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import AudioRecognition
+
+from ...call import ownership, playout
+from ...call.stall import Cause
+from ...call.tasks import Task, current_claim
+from ...patching import Original, Patch, Slot, log_own_error
+from . import stall_causes, stall_debts
+from .stall_clock import StallClock
+
+_clock = Slot[StallClock]("stall_clock")
+
+
+def _clock_of(session: object) -> StallClock | None:
+    clock = _clock.get(session)
+    # Tests put mocks in a session's place.
+    return clock if isinstance(clock, StallClock) and not clock.closed else None
+
+
+def _safely(note: Callable[..., object], *args: object) -> None:
+    try:
+        note(*args)
+    except Exception:
+        log_own_error("watching for stalls")
+
+
+def _start(self: AgentSession[Any], *_: object, **__: object) -> None:
+    if _clock_of(self) is None:
+        _clock.set(self, StallClock(self))
+
+
+def _close(self: AgentSession[Any], *_: object, **__: object) -> None:
+    if clock := _clock_of(self):
+        clock.close()
+
+
+def _note_event(self: AgentSession[Any], event: str, arg: object, *_: object, **__: object) -> None:
+    """Not a handler, which an earlier handler's error would skip."""
+    if (clock := _clock_of(self)) is None:
+        return
+    if type(arg) is AgentStateChangedEvent:
+        if arg.new_state == "speaking":
+            clock.agent_began()
+    elif type(arg) is UserStateChangedEvent:
+        if arg.new_state == "speaking":
+            clock.caller_began()
+        else:
+            clock.caller_stopped()
+    elif type(arg) is SpeechCreatedEvent and arg.source == "generate_reply":
+        clock.expect_from_server(None)
+
+
+def _note_tools(self: AgentSession[Any], event: str, arg: object, *_: object, **__: object) -> None:
+    """After the handlers, which may cancel the reply."""
+    if type(arg) is FunctionToolsExecutedEvent:
+        clock, activity = _clock_of(self), self._activity
+        if clock and activity and arg.has_tool_reply and stall_debts.server_answers_tools(activity):
+            clock.expect_from_server(activity)
+
+
+def _review(self: AgentActivity, *_: object, **__: object) -> None:
+    if clock := _clock_of(self._session):
+        clock.review()
+
+
+def _note_turn_detection(self: AudioRecognition, *_: object, **__: object) -> None:
+    clock, task = _clock_of(self._session), self._end_of_turn_task
+    if clock and task and not task.done():
+        clock.review()
+        task.add_done_callback(lambda _: _safely(clock.review))
+
+
+def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
+    # A model that takes turns itself may be answering by the time the session's own detector ends.
+    if (clock := _clock_of(self._session)) and not stall_debts.server_takes_turns(self):
+        clock.turn_ended(self)
+
+
+def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
+    clock = _clock_of(self._session)
+    # Some plugins send this when the reply has been generated, and not when the caller stops.
+    answered = self._speech_q or (self._current_speech and not self._current_speech.done())
+    if clock and not answered and stall_debts.server_takes_turns(self):
+        clock.expect_from_server(self)
+        clock.turn_ended(self)
+
+
+async def _hand_off(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+    clock, task = _clock_of(self), asyncio.current_task()
+    if clock is None or task is None:
+        return await original(self, *args, **kwargs)
+    clock.handoffs.append(task)
+    task.get_loop().call_soon(_safely, clock.review)  # by then it has the lock
+    try:
+        return await original(self, *args, **kwargs)
+    finally:
+        clock.handoffs.remove(task)
+        _safely(clock.review)
+
+
+def _note_failure(session: AgentSession[Any], cause: Cause, error: BaseException) -> None:
+    speech = agent_activity._SpeechHandleContextVar.get(None)
+    if speech and not speech.interrupted and (clock := _clock_of(session)) and session._activity:
+        clock.reply_failed(stall_causes.failure(session._activity, cause, error))
+
+
+def _follow_node(cause: Cause, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    def note_end(task: Task) -> None:
+        if claim and not task.cancelled() and (error := task.exception()):
+            _safely(_note_failure, claim.call.session, cause, error)
+
+    result, claim = original(*args, **kwargs), current_claim()
+    _safely(lambda: result[0].add_done_callback(note_end))
+    return result
+
+
+def _note_speech_end(
+    self: SpeechHandle, error: BaseException | None = None, *_: object, **__: object
+) -> None:
+    if error is not None and (claim := current_claim()):
+        activity = claim.call.session._activity
+        if activity and activity.realtime_llm_session:
+            _note_failure(claim.call.session, "realtime", error)
+
+
+def plan(patch: Patch) -> None:
+    patch.include(ownership.plan)
+    patch.include(playout.plan)
+    stall_debts.plan(patch)
+    stall_causes.plan(patch)
+    patch.require(AgentSession, "_root_span_context")
+    patch.before(AgentSession, "start", _start)
+    patch.before(AgentSession, "_aclose_impl", _close)
+    patch.before(AgentSession, "emit", _note_event)
+    patch.after(AgentSession, "emit", _note_tools)
+    patch.wrap(AgentSession, "_update_activity", _hand_off)
+    # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
+    patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")
+    patch.uses(AgentActivity, "_create_speech_task", "_wake_up_scheduling_task")
+    patch.before(AgentActivity, "_wake_up_scheduling_task", _review)
+    patch.after(AudioRecognition, "_run_eou_detection", _note_turn_detection)
+    patch.after(AgentActivity, "on_end_of_turn", _note_turn)
+    patch.after(AgentActivity, "_on_input_speech_stopped", _note_servers_turn)
+    patch.wrap(agent_activity, "perform_llm_inference", functools.partial(_follow_node, "llm"))
+    patch.wrap(agent_activity, "perform_tts_inference", functools.partial(_follow_node, "tts"))
+    patch.before(SpeechHandle, "_mark_done", _note_speech_end)

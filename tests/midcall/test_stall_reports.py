@@ -1,0 +1,314 @@
+"""What the operator and the application get from the stall watch, and what it costs."""
+
+import asyncio
+import contextvars
+import dataclasses
+import json
+import logging
+import runpy
+import sys
+
+import pytest
+from livekit.agents import telemetry
+from livekit.plugins.faults import ToolCall
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from livekit_hardened import metrics, on_stall
+from livekit_hardened.fixes.midcall import stall_causes
+from midcall.stall_rig import Clerk, Line, recorded, words
+from support import ROOT, events, our_logs, python, settle
+
+SECRET = "4111 1111 1111 1111"
+example = runpy.run_path(str(ROOT / "examples/stall.py"))
+
+
+@pytest.fixture
+def dead_air(monkeypatch):
+    return recorded(monkeypatch, metrics.DEAD_AIR)
+
+
+@pytest.fixture
+def spans():
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    telemetry.tracer.set_provider(provider)
+    yield exporter
+    telemetry.tracer.set_provider(trace.get_tracer_provider())
+
+
+async def stuck(faults, **options):
+    call = await Line(faults, [ToolCall("look_up")], **options).start()
+    faults.hang("tool")
+    await call.says(SECRET, wait=1)
+    return call
+
+
+async def test_one_warning_span_and_count_with_no_speech_in_them(
+    faults, caplog, spans, monkeypatch
+):
+    counted = recorded(monkeypatch, metrics.STALLS)
+    call = await stuck(faults)
+    await settle(100)
+    [stall], [warning] = call.stalls, our_logs(caplog, logging.WARNING)
+    assert warning.getMessage() == (
+        f"the caller has heard nothing for 10.0 s: waiting for tool 'look_up', at {stall.location}"
+    )
+    assert counted == [{"cause": "tool"}]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stall.name = "other"
+
+    faults.recover()
+    await settle()
+    assert call.heard == ["All right then."]  # nothing was cancelled
+    await call.session.aclose()
+    by_name = {span.name: span for span in spans.get_finished_spans()}
+    span = by_name["stall"]
+    assert span.parent.span_id == by_name["agent_session"].context.span_id
+    assert (span.end_time - span.start_time) / 1e9 == pytest.approx(10, abs=1)
+    assert span.attributes["lk.hardened.waiting_for"] == "tool 'look_up'"
+    assert span.attributes["code.line.number"] == stall.location.line
+    assert SECRET not in f"{stall!r} {vars(warning)} {span.to_json()}"
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("3", 3), (' "2.5" ', 2.5), ("", 10), ("soon", 10), ("inf", None)]
+)
+async def test_the_timeout(faults, monkeypatch, dead_air, text, seconds):
+    monkeypatch.setenv("LIVEKIT_HARDENED_STALL_TIMEOUT", text)
+    call = await stuck(faults)
+    await settle(99)
+    assert [stall.duration for stall in call.stalls] == pytest.approx([seconds] * bool(seconds))
+    faults.recover()
+    await settle()
+    assert dead_air == [pytest.approx(100)]
+
+
+async def test_a_timeout_of_zero_reports_each_wait_once(faults, monkeypatch):
+    monkeypatch.setenv("LIVEKIT_HARDENED_STALL_TIMEOUT", "0")
+    call = await Line(faults, [words(20)]).start()
+    faults.delay("llm.request", 3)
+    await call.says()
+    assert call.named == [("llm", "llm")]
+
+
+def test_a_bad_timeout_is_refused_at_import_in_strict_mode():
+    result = python("-c", "import livekit.agents", STALL_TIMEOUT="-1", STRICT="1")
+    assert "LIVEKIT_HARDENED_STALL_TIMEOUT='-1' is not valid" in result.stderr
+    assert result.returncode != 0
+
+
+async def test_callbacks_that_raise_or_hang_harm_nothing(faults, caplog):
+    def plain(stall):
+        raise TypeError("plain")
+
+    async def later(stall):
+        raise ValueError("async")
+
+    async def hangs(stall):
+        await faults.at("callback")
+
+    call, last = await stuck(faults), []
+    faults.hang("callback")
+    for callback in (plain, later, hangs, last.append, last.append):
+        on_stall(call.session, callback)
+    await settle(20)
+    assert last == call.stalls != []
+    assert [str(r.exc_info[1]) for r in our_logs(caplog, logging.ERROR)] == ["plain", "async"]
+    faults.recover("tool")
+    await settle()
+    await call.session.aclose()
+    assert (faults.visits("callback"), call.heard) == (1, ["All right then."])
+
+
+async def test_a_callback_must_be_callable(faults):
+    with pytest.raises(TypeError, match="callable"):
+        on_stall(Line(faults).session, "hang up")
+
+
+async def test_a_callback_runs_in_the_context_that_started_the_session(faults):
+    job, seen = contextvars.ContextVar("job"), []
+    job.set("ours")
+    call = await Line(faults).start()
+    on_stall(call.session, lambda _: seen.append(job.get()))
+    job.set("another")
+    faults.hang("llm.request")
+    call.session.generate_reply()
+    await settle(20)
+    assert seen == ["ours"]
+
+
+async def test_callbacks_outlive_a_restart(faults):
+    call = await Line(faults).start()
+    faults.hang("llm.request")
+    for _ in range(2):
+        await call.says()
+        microphone, speaker = call.session.input.audio, call.session.output.audio
+        await call.session.aclose()
+        call.session.input.audio, call.session.output.audio = microphone, speaker
+        await call.start()
+    assert call.named == [("llm", "llm")] * 2
+
+
+@pytest.mark.parametrize("point", ["tool", "llm.request", "turn"])
+@pytest.mark.parametrize("how", ["aclose", "shutdown"])
+async def test_hanging_up_from_the_callback(faults, point, how):
+    call = await Line(faults, [ToolCall("look_up")]).start()
+    closes = events(call.session, "close")
+    plain = lambda _: call.session.shutdown(drain=False)  # noqa: E731
+    on_stall(call.session, plain if how == "shutdown" else lambda _: call.session.aclose())
+    faults.hang(point)
+    await call.says(wait=100)
+    assert (len(call.stalls), len(closes), faults.still_open) == (1, 1, [])
+
+
+@pytest.mark.own_bug
+async def test_a_bug_in_naming_the_cause_loses_only_the_name(faults, monkeypatch):
+    monkeypatch.setattr(stall_causes, "find", lambda *_: 1 / 0)
+    call = await stuck(faults)
+    await settle(20)
+    assert [stall.cause for stall in call.stalls] == ["unknown"]
+
+
+# The histogram
+
+
+@pytest.mark.parametrize("realtime", [None, {}])
+async def test_dead_air_is_recorded_once_for_each_turn(faults, dead_air, realtime):
+    replies = ["Yes.", ToolCall("look_up"), "Yes.", ToolCall("announce")]
+    call = Line(faults, replies, realtime=realtime)
+    faults.delay("clerk.on_enter", 1)
+    await call.start(Clerk(faults, greeting=lambda session: session.say("Hello.")))
+    faults.delay("turn", 2)
+    faults.delay("tool", 3)
+    await settle(10)
+    for said in ("one", "ignore me", "two", "three"):
+        await call.says(said)
+    await call.session.aclose()
+    assert dead_air == pytest.approx([1, 2.5, 5.5, 2.5], abs=0.25)
+
+
+@pytest.mark.parametrize("hellos", [0, 1])
+async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air, hellos):
+    call = await Line(faults).start()
+    faults.hang("llm.request")
+    await call.says(wait=7)
+    for _ in range(hellos):
+        noise = asyncio.create_task(call.makes_noise(5))
+        await settle()
+    await call.session.aclose()
+    assert dead_air == [pytest.approx(7)]
+    for _ in range(hellos):
+        await noise
+
+
+async def test_the_silences_around_a_hello_are_one_wait(faults, dead_air):
+    call = await Line(faults).start()
+    faults.hang("llm.request", times=1)
+    await call.says(wait=6)
+    await call.says("hello?")
+    assert dead_air == [pytest.approx(6.5, abs=0.25)]
+
+
+async def test_a_text_session_records_nothing(faults, dead_air):
+    call = Line(faults)
+    call.session.output.audio = None
+    await call.start()
+    await call.says()
+    await call.session.aclose()
+    assert (len(call.heard), dead_air) == (1, [])
+
+
+# The cost
+
+
+def our_timers():
+    timers = [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()]
+    return [timer for timer in timers if "StallClock" in repr(timer)]
+
+
+@pytest.mark.parametrize(
+    ("said", "reply"),
+    [("hello", "Yes."), ("ignore me", "")]
+    + [("hello", ToolCall(name)) for name in ("take_note", "research", "survey", "transfer")],
+)
+async def test_no_timer_is_set_while_the_call_is_idle(faults, said, reply):
+    call = await Line(faults, [reply]).start()
+    assert our_timers() == []
+    faults.delay("turn", 1)
+    await call.says(said, wait=1)
+    assert len(our_timers()) == 1
+    await settle(3)
+    assert our_timers() == []
+
+
+async def test_the_watch_does_nothing_for_each_frame(faults):
+    async def calls_in_a_turn():
+        calls = []
+
+        def count(frame, event, _):
+            if event == "call" and "/midcall/stall_" in frame.f_code.co_filename:
+                calls.append(frame.f_code.co_name)
+
+        sys.setprofile(count)
+        try:
+            await call.says()
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    call = await Line(faults, ["Yes.", words(0.3), words(8)]).start()
+    await call.says()
+    assert await calls_in_a_turn() == await calls_in_a_turn() > 0
+
+
+def test_a_healthy_call_is_the_same_as_on_stock():
+    script = ROOT / "tests/midcall/stall_trace.py"
+    stock, watched = python(script, DISABLE="all"), python(script)
+    assert json.loads(stock.stdout)["history"], stock.stderr
+    assert json.loads(watched.stdout) == json.loads(stock.stdout)
+
+
+# The example
+
+
+@pytest.mark.parametrize(
+    ("point", "realtime"),
+    [("tool", None), ("tool", {}), ("turn", None), ("llm.request", None), ("realtime.reply", {})],
+)
+async def test_the_example_is_heard_during_the_stall_and_the_answer_follows(
+    faults, point, realtime
+):
+    call = await Line(faults, [ToolCall("look_up")], realtime=realtime).start()
+    example["handle_stalls"](call.session)
+    faults.hang(point)
+    await call.says(wait=11)
+    assert call.heard == ["One moment, please."]
+    assert call.session.output.audio.played == pytest.approx(0.3)
+    faults.recover()
+    await settle(60)
+    assert call.heard == ["One moment, please.", "All right then."]
+
+
+@pytest.mark.parametrize(
+    ("point", "sentences"), [("tool", 3), ("llm.request", 3), ("tts.stream", 0)]
+)
+async def test_the_example_hangs_up_in_the_end(faults, point, sentences):
+    call = await Line(faults, [ToolCall("look_up")]).start()
+    example["handle_stalls"](call.session)
+    closes = events(call.session, "close")
+    faults.hang(point)
+    await call.says(wait=100)
+    assert (len(closes), len(call.heard)) == (1, sentences)
+
+
+async def test_the_example_runs(monkeypatch, capsys):
+    monkeypatch.setenv("LIVEKIT_HARDENED_STALL_TIMEOUT", "1")
+    await example["main"]()
+    assert capsys.readouterr().out.splitlines() == [
+        "user: When is my booking?",
+        "assistant: One moment, please.",
+        "assistant: It is on Tuesday at nine.",
+    ]

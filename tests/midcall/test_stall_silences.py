@@ -1,0 +1,247 @@
+"""Silences that are nobody's fault raise no alarm."""
+
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+from livekit.agents import llm
+from livekit.plugins.faults import ToolCall
+
+from midcall.stall_rig import Clerk, Detector, Line, PausingOutput, words
+from support import events, reached, settle
+
+REPLY = "All right then."
+PAUSING = {"interruption": {"mode": "vad", "resume_false_interruption": True}}
+
+
+@pytest.mark.parametrize("realtime", [None, {}])
+@pytest.mark.parametrize(
+    ("said", "replies", "answers"),
+    [
+        ("hello", [], 1),
+        ("hello", [words(45)], 1),
+        ("hello", [""], 0),
+        ("hello", [ToolCall("take_note")], 0),
+        ("hello", [ToolCall("look_up")], 1),
+        ("hello", [ToolCall("transfer")], 1),
+        ("hello", [ToolCall("survey")], 1),
+        ("ignore me", [], 0),
+    ],
+    ids=["short", "long", "empty", "no reply", "tool", "handoff", "agent task", "StopResponse"],
+)
+async def test_a_turn_and_then_a_quiet_caller(faults, realtime, said, replies, answers):
+    call = await Line(faults, replies, realtime=realtime).start()
+    await settle(60)
+    await call.says(said, wait=120)
+    assert faults.visits("turn") == 1
+    assert len(call.heard) == answers
+    assert call.stalls == []
+
+
+async def test_a_tool_in_the_background(faults):
+    call = await Line(faults, [ToolCall("research")]).start()
+    faults.hang("tool")
+    await call.says()
+    await call.says()
+    assert (faults.visits("tool"), call.heard, call.stalls) == (1, [REPLY] * 2, [])
+
+
+async def test_an_on_enter_that_runs_for_the_whole_call(faults):
+    faults.hang("clerk.greeted")
+    call = await Line(faults).start(Clerk(faults, greeting=lambda session: session.say("Hi.")))
+    await settle(60)
+    await call.says("ignore me")
+    assert (faults.visits("clerk.greeted"), call.heard, call.stalls) == (1, ["Hi."], [])
+
+
+@pytest.mark.parametrize("preemptive", [False, True])
+async def test_a_manual_turn_that_is_not_committed(faults, preemptive):
+    handling = {"turn_detection": "manual", "preemptive_generation": {"enabled": preemptive}}
+    call = await Line(faults, turn_handling=handling).start()
+    faults.hang("llm.request")
+    await call.says()
+    call.session.commit_user_turn(skip_reply=True)
+    await settle(60)
+    assert call.stalls == []
+    await call.says()
+    call.session.commit_user_turn()
+    await settle(60)
+    assert call.named == [("llm", "llm")]
+
+
+async def test_a_preemptive_reply_that_is_never_wanted(faults):
+    call = await Line(faults, turn_handling={"preemptive_generation": {"enabled": True}}).start()
+    faults.hang("llm.request")
+    await call.says("ignore me")
+    assert (faults.visits("llm.request"), call.stalls) == (1, [])
+
+
+async def test_a_session_without_a_model(faults):
+    call = await Line(faults, llm=None).start()
+    faults.hang("turn")
+    await call.says()
+    assert (faults.visits("turn"), call.stalls) == (1, [])
+
+
+@pytest.mark.parametrize("how", ["no output", "disabled", "disabled during the wait"])
+async def test_a_session_without_audio(faults, how):
+    call = Line(faults)
+    if how == "no output":
+        call.session.output.audio = None
+    await call.start()
+    call.session.output.set_audio_enabled(how == "disabled during the wait")
+    faults.hang("llm.request")
+    await call.says(wait=5)
+    call.session.output.set_audio_enabled(False)
+    await settle(60)
+    assert (faults.visits("llm.request"), call.stalls) == (1, [])
+
+
+@pytest.mark.parametrize("drain", [True, False])
+async def test_a_closing_session(faults, drain):
+    call = await Line(faults, [ToolCall("charge")]).start()
+    faults.hang("tool")
+    await call.says(wait=5)
+    call.session.shutdown(drain=drain)
+    await settle(100)
+    assert (faults.visits("tool"), call.stalls) == (1, [])
+
+
+async def test_a_reply_that_is_queued_behind_a_long_one(faults):
+    call = await Line(faults).start()
+    call.session.say(words(40))
+    await settle()
+    await call.session.generate_reply()  # the agent's state is "thinking" all the while
+    assert (len(call.heard), call.stalls) == (2, [])
+
+
+async def test_a_long_reply_that_the_application_cuts_short(faults):
+    call = await Line(faults, [words(40)]).start()
+    await call.says(wait=19)
+    faults.delay("llm.request", 9)
+    call.session.interrupt()
+    await call.session.generate_reply()
+    assert (len(call.heard), call.stalls) == (2, [])
+
+
+async def test_an_output_that_is_replaced_during_a_long_reply(faults):
+    call = await Line(faults, [words(40)]).start()
+    await call.says(wait=2)
+    call.session.output.audio = PausingOutput(faults)
+    await settle(60)
+    assert (len(call.heard), call.stalls) == (1, [])
+
+
+@pytest.mark.parametrize("by", ["caller", "application"])
+async def test_a_paused_reply(faults, by):
+    call = Line(faults, [words(20)], turn_handling=PAUSING)
+    call.session.output.audio = output = PausingOutput(faults)
+    await call.start()
+    await call.says(wait=2)
+    for _ in range(3):
+        output.pause()  # upstream does so on a real VAD's inferences, which the fake lacks
+        await (call.makes_noise(25) if by == "caller" else settle(25))
+        await settle(2)
+        output.resume()
+        await settle(2)
+    assert call.heard == []
+    await settle(60)
+    assert (len(call.heard), call.stalls) == (1, [])
+
+
+async def test_a_caller_who_talks_for_long_over_a_reply_that_is_due(faults):
+    call = await Line(faults).start()
+    noise = asyncio.create_task(call.makes_noise(60))
+    await settle()
+    await call.session.say("Hello.")
+    assert (noise.done(), call.stalls) == (True, [])
+
+
+@pytest.mark.parametrize(("probability", "pause"), [(1, 0.3), (1, 1.5), (0, 2.5)])
+async def test_a_caller_who_talks_for_long_with_pauses(faults, probability, pause):
+    handling = {"turn_detection": Detector(faults, probability), "endpointing": {"max_delay": 3}}
+    call = await Line(faults, turn_handling=handling).start()
+    faults.delay("turn", 0.7)
+    faults.delay("llm.request", 1)
+    for _ in range(40):
+        await call.says("and then", wait=pause)
+    assert call.heard == []
+    await settle(60)
+    assert (call.heard, call.stalls) == ([REPLY], [])
+
+
+async def test_an_endpointing_delay_that_is_longer_than_the_timeout(faults):
+    handling = {"turn_detection": Detector(faults, 0), "endpointing": {"max_delay": 19.5}}
+    call = await Line(faults, turn_handling=handling).start()
+    faults.delay("llm.request", 2)
+    await call.says()
+    assert (call.heard, call.stalls) == ([REPLY], [])
+
+
+async def test_a_cough(faults):
+    call = await Line(faults).start()
+    states = events(call.session, "user_state_changed")
+    await call.makes_noise(1)
+    await settle(60)
+    assert (len(states), call.stalls) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "caller", [None, SimpleNamespace(attributes={"sip.callStatus": "dialing"})]
+)
+async def test_a_greeting_that_waits_for_someone_to_pick_up(faults, caller):
+    call = await Line(faults).start()
+    room = call.session._room_io = SimpleNamespace(linked_participant=caller)
+    faults.hang("audio_output.frame")
+    call.session.say("Hello.")
+    await settle(59.5)
+    room.linked_participant = SimpleNamespace(attributes={"sip.callStatus": "active"})
+    await settle(9)
+    assert call.stalls == []
+    await settle(2)
+    assert [stall.cause for stall in call.stalls] == ["audio_output"]
+    call.session._room_io = None
+
+
+async def test_a_server_that_announces_the_turn_after_its_reply(faults):
+    call = await Line(faults, [words(3)], realtime={"turn_detection": True}).start()
+    [server] = call.model.sessions
+    server.emit("input_speech_started", llm.InputSpeechStartedEvent())
+    await call.server_replies()
+    await reached(faults, "realtime.frame")
+    server.emit("input_speech_stopped", llm.InputSpeechStoppedEvent(False))
+    await settle(60)
+    assert (len(call.heard), call.stalls) == (1, [])
+
+
+async def test_a_server_that_is_told_not_to_reply(faults):
+    call = await Line(faults, realtime={"turn_detection": True}).start()
+    call.model._opts = SimpleNamespace(turn_detection=SimpleNamespace(create_response=False))
+    await call.server_hears_a_turn()
+    await settle(60)
+    assert call.stalls == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_a_healthy_call_whatever_the_caller_does(faults, seed):
+    chance = random.Random(seed)
+    tools = [ToolCall(name) for name in ("look_up", "take_note", "research", "transfer")]
+    replies = []
+    for _ in range(30):
+        replies += [chance.choice(tools)] * chance.randint(0, 1) + [words(chance.choice([1, 12]))]
+    handling = PAUSING | {"preemptive_generation": {"enabled": seed % 2 == 0}}
+    call = Line(faults, replies, turn_handling=handling, realtime={} if seed % 3 == 0 else None)
+    if seed % 4 < 2:
+        call.session.output.audio = PausingOutput(faults)
+    await call.start()
+    for point in ("turn", "tool", "llm.request", "tts.stream", "realtime.reply"):
+        faults.call(point, lambda: asyncio.sleep(chance.uniform(0, 0.6)))
+    for _ in range(12):
+        if chance.random() < 0.3:
+            await call.makes_noise(chance.choice([0.2, 3, 15]))
+        else:
+            await call.says(chance.choice(["hello", "hello", "ignore me"]), wait=0)
+        await settle(chance.choice([0.2, 1, 3, 8, 30]))
+    assert call.heard
+    assert call.stalls == []
