@@ -25,7 +25,7 @@ def handle_stalls(session: AgentSession) -> None:
             await asyncio.wait_for(speech.wait_for_playout(), 8)
         except asyncio.TimeoutError:
             return False
-        return speech.exception() is None
+        return bool(speech.chat_items)
 
     async def respond(stall: Stall) -> None:
         nonlocal stalls

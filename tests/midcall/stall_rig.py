@@ -176,6 +176,10 @@ class Line:
         await settle()
         return self
 
+    async def end(self):
+        self.faults.recover()
+        await self.session.aclose()
+
     async def says(self, text="hello", *, wait=60):
         self.session.input.audio.say(text)
         await settle(wait)

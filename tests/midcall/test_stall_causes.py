@@ -57,6 +57,7 @@ async def test_a_hang_is_named_once(faults, point, reply, realtime, cause, name,
     assert name in (stall.name, None)
     assert line in source(stall)
     assert stall.duration == pytest.approx(10)
+    await call.end()
 
 
 async def test_silence_after_a_preamble_counts_from_its_last_word(faults):
@@ -67,6 +68,7 @@ async def test_silence_after_a_preamble_counts_from_its_last_word(faults):
     ended = now()
     await settle(60)
     assert call.times == [pytest.approx(ended + 10)]
+    await call.end()
 
 
 async def test_a_reply_that_stops_halfway_counts_from_its_last_frame(faults):
@@ -82,6 +84,7 @@ async def test_a_reply_that_stops_halfway_counts_from_its_last_frame(faults):
     await settle(60)
     assert call.named == [("node", "audio")]
     assert call.times == [pytest.approx(began + 35)]
+    await call.end()
 
 
 async def test_a_reply_that_resumes_and_stops_again_stalls_twice(faults):
@@ -110,6 +113,7 @@ async def test_an_output_that_takes_a_long_reply_and_never_plays_it(faults):
     faults.hang("play")
     await call.says(wait=11)
     assert call.named == [("audio_output", "PausingOutput.wait_for_playout")]
+    await call.end()
 
 
 class Nodes(Clerk):
@@ -144,6 +148,7 @@ async def test_a_custom_node_is_blamed_only_for_its_own_waits(faults, point, nam
     faults.hang(point)
     await call.says()
     assert call.named == [named]
+    await call.end()
 
 
 async def test_the_text_of_a_say(faults):
@@ -156,6 +161,7 @@ async def test_the_text_of_a_say(faults):
     call.session.say(script())
     await settle(60)
     assert call.named == [("node", "script")]
+    await call.end()
 
 
 @pytest.mark.parametrize(
@@ -174,6 +180,7 @@ async def test_a_greeting(faults, point, greeting, named):
     await asyncio.wait([asyncio.create_task(call.start(agent))], timeout=5)
     await settle(60)
     assert call.named == [named]
+    await call.end()
 
 
 async def test_a_handoff_that_waits_for_a_tool_in_the_background(faults):
@@ -183,6 +190,7 @@ async def test_a_handoff_that_waits_for_a_tool_in_the_background(faults):
     call.session.update_agent(Clerk(faults, "next"))
     await settle(60)
     assert call.named == [("tool", "tool 'research'")]
+    await call.end()
 
 
 async def test_a_tool_that_hangs_after_its_agent_task(faults):
@@ -191,6 +199,7 @@ async def test_a_tool_that_hangs_after_its_agent_task(faults):
     await call.says()
     await call.says("Ann")
     assert call.named == [("tool", "tool 'survey'")]
+    await call.end()
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -203,6 +212,7 @@ async def test_the_voices_behind_an_adapter(faults, streaming):
     assert [stall.cause for stall in call.stalls] == ["tts"]
     assert call.stalls[0].name in ("a", "a and b")
     assert "_speak(" in source(call.stalls[0])
+    await call.end()
 
 
 @pytest.mark.parametrize(("first_fails", "name"), [(False, "a and b"), (True, "b")])
@@ -216,6 +226,7 @@ async def test_the_models_behind_an_adapter(faults, first_fails, name):
     await call.says(wait=25)
     assert call.named == [("llm", name)]
     assert 'at("request")' in source(call.stalls[0])
+    await call.end()
 
 
 @pytest.mark.skipif(before("1.6.5"), reason="no such adapter")
@@ -225,6 +236,7 @@ async def test_the_realtime_model_behind_an_adapter(faults):
     faults.hang("a.reply")
     await call.says(wait=11)
     assert call.named == [("realtime", "a")]
+    await call.end()
 
 
 async def test_a_server_that_hears_the_turn_end_and_never_replies(faults):
@@ -310,6 +322,23 @@ async def test_a_caller_who_repeats_hello_does_not_hide_it(faults, point, reply,
         await call.says("hello?", wait=every)
     assert [stall.cause for stall in call.stalls] == [cause]
     assert call.times[0] - began == pytest.approx(10, abs=1.1)
+    await call.end()
+
+
+@pytest.mark.parametrize(("point", "cause"), [("llm.request", "llm"), ("tts.frame", "tts")])
+async def test_noises_that_pause_a_stuck_reply_do_not_hide_it(faults, point, cause):
+    call = Line(
+        faults, turn_handling={"interruption": {"mode": "vad", "resume_false_interruption": True}}
+    )
+    call.session.output.audio = PausingOutput(faults)
+    await call.start()
+    faults.hang(point)
+    await call.says(wait=3)
+    for _ in range(3):
+        await call.makes_noise(1)
+        await settle(3)
+    assert [stall.cause for stall in call.stalls] == [cause]
+    await call.end()
 
 
 async def test_the_time_in_which_the_caller_speaks_is_not_counted(faults):
@@ -320,6 +349,7 @@ async def test_the_time_in_which_the_caller_speaks_is_not_counted(faults):
     await call.makes_noise(30)
     await settle(60)
     assert call.times == [pytest.approx(began + 40)]
+    await call.end()
 
 
 @pytest.mark.real_time

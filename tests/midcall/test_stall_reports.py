@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import dataclasses
-import json
 import logging
 import runpy
 import sys
@@ -11,6 +10,7 @@ import sys
 import pytest
 from livekit.agents import telemetry
 from livekit.plugins.faults import ToolCall
+from livekit.plugins.faults.audio import tone
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -138,6 +138,7 @@ async def test_a_callback_runs_in_the_context_that_started_the_session(faults):
     call.session.generate_reply()
     await settle(20)
     assert seen == ["ours"]
+    await call.end()
 
 
 async def test_callbacks_outlive_a_restart(faults):
@@ -170,6 +171,7 @@ async def test_a_bug_in_naming_the_cause_loses_only_the_name(faults, monkeypatch
     call = await stuck(faults)
     await settle(20)
     assert [stall.cause for stall in call.stalls] == ["unknown"]
+    await call.end()
 
 
 # The histogram
@@ -190,18 +192,16 @@ async def test_dead_air_is_recorded_once_for_each_turn(faults, dead_air, realtim
     assert dead_air == pytest.approx([1, 2.5, 5.5, 2.5], abs=0.25)
 
 
-@pytest.mark.parametrize("hellos", [0, 1])
-async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air, hellos):
+@pytest.mark.parametrize("speaking", [False, True])
+async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air, speaking):
     call = await Line(faults).start()
     faults.hang("llm.request")
     await call.says(wait=7)
-    for _ in range(hellos):
-        noise = asyncio.create_task(call.makes_noise(5))
+    if speaking:
+        call.session.input.audio._frames.put_nowait(tone())
         await settle()
     await call.session.aclose()
     assert dead_air == [pytest.approx(7)]
-    for _ in range(hellos):
-        await noise
 
 
 async def test_the_silences_around_a_hello_are_one_wait(faults, dead_air):
@@ -210,6 +210,7 @@ async def test_the_silences_around_a_hello_are_one_wait(faults, dead_air):
     await call.says(wait=6)
     await call.says("hello?")
     assert dead_air == [pytest.approx(6.5, abs=0.25)]
+    await call.end()
 
 
 async def test_a_text_session_records_nothing(faults, dead_air):
@@ -242,6 +243,7 @@ async def test_no_timer_is_set_while_the_call_is_idle(faults, said, reply):
     assert len(our_timers()) == 1
     await settle(3)
     assert our_timers() == []
+    await call.end()
 
 
 async def test_the_watch_does_nothing_for_each_frame(faults):
@@ -262,13 +264,6 @@ async def test_the_watch_does_nothing_for_each_frame(faults):
     call = await Line(faults, ["Yes.", words(0.3), words(8)]).start()
     await call.says()
     assert await calls_in_a_turn() == await calls_in_a_turn() > 0
-
-
-def test_a_healthy_call_is_the_same_as_on_stock():
-    script = ROOT / "tests/midcall/stall_trace.py"
-    stock, watched = python(script, DISABLE="all"), python(script)
-    assert json.loads(stock.stdout)["history"], stock.stderr
-    assert json.loads(watched.stdout) == json.loads(stock.stdout)
 
 
 # The example

@@ -37,6 +37,7 @@ async def test_a_turn_and_then_a_quiet_caller(faults, realtime, said, replies, a
     assert faults.visits("turn") == 1
     assert len(call.heard) == answers
     assert call.stalls == []
+    await call.end()
 
 
 async def test_a_tool_in_the_background(faults):
@@ -45,6 +46,7 @@ async def test_a_tool_in_the_background(faults):
     await call.says()
     await call.says()
     assert (faults.visits("tool"), call.heard, call.stalls) == (1, [REPLY] * 2, [])
+    await call.end()
 
 
 async def test_an_on_enter_that_runs_for_the_whole_call(faults):
@@ -53,6 +55,7 @@ async def test_an_on_enter_that_runs_for_the_whole_call(faults):
     await settle(60)
     await call.says("ignore me")
     assert (faults.visits("clerk.greeted"), call.heard, call.stalls) == (1, ["Hi."], [])
+    await call.end()
 
 
 @pytest.mark.parametrize("preemptive", [False, True])
@@ -68,6 +71,7 @@ async def test_a_manual_turn_that_is_not_committed(faults, preemptive):
     call.session.commit_user_turn()
     await settle(60)
     assert call.named == [("llm", "llm")]
+    await call.end()
 
 
 async def test_a_preemptive_reply_that_is_never_wanted(faults):
@@ -75,6 +79,7 @@ async def test_a_preemptive_reply_that_is_never_wanted(faults):
     faults.hang("llm.request")
     await call.says("ignore me")
     assert (faults.visits("llm.request"), call.stalls) == (1, [])
+    await call.end()
 
 
 async def test_a_session_without_a_model(faults):
@@ -82,6 +87,7 @@ async def test_a_session_without_a_model(faults):
     faults.hang("turn")
     await call.says()
     assert (faults.visits("turn"), call.stalls) == (1, [])
+    await call.end()
 
 
 @pytest.mark.parametrize("how", ["no output", "disabled", "disabled during the wait"])
@@ -96,6 +102,7 @@ async def test_a_session_without_audio(faults, how):
     call.session.output.set_audio_enabled(False)
     await settle(60)
     assert (faults.visits("llm.request"), call.stalls) == (1, [])
+    await call.end()
 
 
 @pytest.mark.parametrize("drain", [True, False])
@@ -123,6 +130,23 @@ async def test_a_long_reply_that_the_application_cuts_short(faults):
     call.session.interrupt()
     await call.session.generate_reply()
     assert (len(call.heard), call.stalls) == (2, [])
+
+
+async def test_a_node_that_raises_as_it_is_interrupted(faults):
+    class Untidy(Clerk):
+        async def llm_node(self, *_):
+            try:
+                await faults.at("llm_node")
+            finally:
+                raise ValueError
+
+    call = await Line(faults).start(Untidy(faults))
+    faults.hang("llm_node")
+    await call.says(wait=2)
+    await call.session.interrupt()
+    await settle(60)
+    assert (faults.visits("llm_node"), call.stalls) == (1, [])
+    await call.end()
 
 
 async def test_an_output_that_is_replaced_during_a_long_reply(faults):
@@ -179,6 +203,19 @@ async def test_an_endpointing_delay_that_is_longer_than_the_timeout(faults):
     assert (call.heard, call.stalls) == ([REPLY], [])
 
 
+async def test_a_greeting_that_answering_machine_detection_holds_back(faults):
+    call = await Line(faults).start()
+    call.session._activity._pause_authorization()  # as the detector does
+    faults.hang("tts.stream")
+    call.session.say("Hello.")
+    await settle(60)
+    assert call.stalls == []
+    call.session._activity._resume_authorization()
+    await settle(11)
+    assert call.named == [("tts", "tts")]
+    await call.end()
+
+
 async def test_a_cough(faults):
     call = await Line(faults).start()
     states = events(call.session, "user_state_changed")
@@ -202,6 +239,7 @@ async def test_a_greeting_that_waits_for_someone_to_pick_up(faults, caller):
     await settle(2)
     assert [stall.cause for stall in call.stalls] == ["audio_output"]
     call.session._room_io = None
+    await call.end()
 
 
 async def test_a_server_that_announces_the_turn_after_its_reply(faults):
@@ -213,6 +251,22 @@ async def test_a_server_that_announces_the_turn_after_its_reply(faults):
     server.emit("input_speech_stopped", llm.InputSpeechStoppedEvent(False))
     await settle(60)
     assert (len(call.heard), call.stalls) == (1, [])
+
+
+@pytest.mark.parametrize("then", ["replies", "is told not to", "has nothing to answer"])
+async def test_a_server_that_answers_tools_unasked(faults, then):
+    capabilities = {"turn_detection": True, "auto_tool_reply_generation": True}
+    tool = ToolCall("take_note" if then == "has nothing to answer" else "look_up")
+    call = await Line(faults, [tool], realtime=capabilities).start()
+    if then == "is told not to":
+        call.session.on("function_tools_executed", lambda event: event.cancel_tool_reply())
+    await call.server_hears_a_turn()
+    await call.server_replies()
+    await settle(3)
+    if then == "replies":
+        await call.server_replies()
+    await settle(60)
+    assert (faults.visits("tool"), call.stalls) == (1, [])
 
 
 async def test_a_server_that_is_told_not_to_reply(faults):

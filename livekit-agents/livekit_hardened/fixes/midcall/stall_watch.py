@@ -58,26 +58,44 @@ def _close(self: AgentSession[Any], *_: object, **__: object) -> None:
 
 def _note_event(self: AgentSession[Any], event: str, arg: object, *_: object, **__: object) -> None:
     """Not a handler, which an earlier handler's error would skip."""
-    if (clock := _clock_of(self)) is None:
-        return
-    if type(arg) is AgentStateChangedEvent:
-        if arg.new_state == "speaking":
-            clock.agent_began()
-    elif type(arg) is UserStateChangedEvent:
-        if arg.new_state == "speaking":
-            clock.caller_began()
-        else:
-            clock.caller_stopped()
-    elif type(arg) is SpeechCreatedEvent and arg.source == "generate_reply":
+    if type(arg) in _EVENTS and (clock := _clock_of(self)):
+        _EVENTS[type(arg)](self, clock, arg)
+
+
+def _on_agent_state(_: object, clock: StallClock, event: AgentStateChangedEvent) -> None:
+    if event.new_state == "speaking":
+        clock.agent_began()
+
+
+def _on_user_state(_: object, clock: StallClock, event: UserStateChangedEvent) -> None:
+    if event.new_state == "speaking":
+        clock.caller_began()
+    else:
+        clock.caller_stopped()
+
+
+def _on_speech(_: object, clock: StallClock, event: SpeechCreatedEvent) -> None:
+    if event.source == "generate_reply":
         clock.expect_from_server(None)
 
 
-def _note_tools(self: AgentSession[Any], event: str, arg: object, *_: object, **__: object) -> None:
-    """After the handlers, which may cancel the reply."""
-    if type(arg) is FunctionToolsExecutedEvent:
-        clock, activity = _clock_of(self), self._activity
-        if clock and activity and arg.has_tool_reply and stall_debts.server_answers_tools(activity):
+def _on_tools(
+    session: AgentSession[Any], clock: StallClock, event: FunctionToolsExecutedEvent
+) -> None:
+    def after_the_handlers() -> None:  # which may cancel the reply
+        if event.has_tool_reply:
             clock.expect_from_server(activity)
+
+    if (activity := session._activity) and stall_debts.server_answers_tools(activity):
+        asyncio.get_running_loop().call_soon(_safely, after_the_handlers)
+
+
+_EVENTS: dict[type, Callable[[AgentSession[Any], StallClock, Any], None]] = {
+    AgentStateChangedEvent: _on_agent_state,
+    UserStateChangedEvent: _on_user_state,
+    SpeechCreatedEvent: _on_speech,
+    FunctionToolsExecutedEvent: _on_tools,
+}
 
 
 def _review(self: AgentActivity, *_: object, **__: object) -> None:
@@ -154,12 +172,12 @@ def plan(patch: Patch) -> None:
     patch.before(AgentSession, "start", _start)
     patch.before(AgentSession, "_aclose_impl", _close)
     patch.before(AgentSession, "emit", _note_event)
-    patch.after(AgentSession, "emit", _note_tools)
     patch.wrap(AgentSession, "_update_activity", _hand_off)
     # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
     patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")
     patch.uses(AgentActivity, "_create_speech_task", "_wake_up_scheduling_task")
     patch.before(AgentActivity, "_wake_up_scheduling_task", _review)
+    patch.after(AgentActivity, "_resume_authorization", _review)
     patch.after(AudioRecognition, "_run_eou_detection", _note_turn_detection)
     patch.after(AgentActivity, "on_end_of_turn", _note_turn)
     patch.after(AgentActivity, "_on_input_speech_stopped", _note_servers_turn)
