@@ -61,6 +61,7 @@ _FIXES = (
     _Fix("loop_restart", "midcall.loops", "one error leaves no call deaf or mute"),
     _Fix("handler_errors", "midcall.handler_errors", "an event handler's error ends nothing"),
     _Fix("teardown", "teardown", "a session's close is bounded and retryable"),
+    _Fix("stall_watch", "midcall.stalls", "dead air is reported, with its cause"),
     _Fix("job", "job", "a job that ends delivers everything, and exits"),
     _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
     _Fix("metrics_export", "metrics_export", "metrics are flushed, and served to Prometheus"),

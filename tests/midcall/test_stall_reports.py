@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from livekit_hardened import metrics, on_stall
-from livekit_hardened.fixes.midcall import stall_causes
+from livekit_hardened.fixes.midcall.stalls import causes
 from midcall.stall_rig import Clerk, Line, recorded, words
 from support import ROOT, events, our_logs, python, settle
 
@@ -167,7 +167,7 @@ async def test_hanging_up_from_the_callback(faults, point, how):
 
 @pytest.mark.own_bug
 async def test_a_bug_in_naming_the_cause_loses_only_the_name(faults, monkeypatch):
-    monkeypatch.setattr(stall_causes, "find", lambda *_: 1 / 0)
+    monkeypatch.setattr(causes, "find", lambda *_: 1 / 0)
     call = await stuck(faults)
     await settle(20)
     assert [stall.cause for stall in call.stalls] == ["unknown"]

@@ -48,11 +48,11 @@ class Stage:
     def __init__(self, exits, folder, shared_worker=None):
         self._exits, self._folder, self._shared_worker = exits, folder, shared_worker
 
-    async def start_worker(self, program="program.py", **options):
+    async def start_worker(self, program="program.py", env=(), **options):
         """Costs seconds of CPU, so it is for tests that stop the worker or need another program."""
         cloud = RoomCloud(Path(tempfile.mkdtemp(prefix="worker-", dir=self._folder)))
         paths = [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH")]
-        env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | dict(env)
         serving = cloud.serving(env, Path(__file__).with_name(program), **options)
         return await self._exits.enter_async_context(serving)
 

@@ -11,7 +11,13 @@ from livekit.plugins import faults as fakes
 from prometheus_client import REGISTRY
 
 from failover.rigs import Rig
-from livekit_hardened import TeardownBudget, close_report, set_hedge_delay, set_teardown_budget
+from livekit_hardened import (
+    TeardownBudget,
+    close_report,
+    on_stall,
+    set_hedge_delay,
+    set_teardown_budget,
+)
 from support import events, now, other_tasks, reached, settle
 from teardown.sites import CustomNodes, Phone, calls
 
@@ -73,6 +79,22 @@ async def handler_errors():
         session.on("user_input_transcribed", len)
     await session.aclose()
     return faults.visits("llm.request")
+
+
+async def stall_watch():
+    faults, stalls = fakes.Faults(), []
+    session = fakes.offline_session(faults, ["word " * 150])
+    on_stall(session, lambda stall: stalls.append((stall.cause, stall.name, round(now()))))
+    await session.start(Agent(instructions=""))
+    for point in (None, "llm.request", "tts.frame", "audio_output.frame"):
+        if point:
+            faults.hang(point)
+        session.input.audio.say("hello")
+        await settle(30)
+        faults.recover()
+        await settle(30)
+    await session.aclose()
+    return stalls
 
 
 async def requests(kind, *paths):

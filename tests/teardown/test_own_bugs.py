@@ -7,12 +7,11 @@ import threading
 import pytest
 
 from livekit_hardened import close_report
-from livekit_hardened.call import call, ownership, tasks
+from livekit_hardened.call import call, ownership, playout, tasks
 from livekit_hardened.fixes.teardown import (
     activities,
     closing,
     late,
-    playout,
     resources,
     streams,
     timing,

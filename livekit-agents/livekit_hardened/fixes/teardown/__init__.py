@@ -6,7 +6,7 @@ its waits are given up one by one only after the drain budget has run out.
 Affects: every supported release.
 """
 
-from ...call import ownership
+from ...call import ownership, playout
 from ...patching import Patch
 from . import (
     activities,
@@ -14,7 +14,6 @@ from . import (
     guards,
     lifecycle,
     nested,
-    playout,
     releases,
     resources,
     streams,
@@ -24,6 +23,7 @@ from . import (
 
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
-    closing = lifecycle, guards, activities, resources, releases, streams, playout
+    patch.include(playout.plan)
+    closing = lifecycle, guards, activities, resources, releases, streams
     for part in (*closing, after_close, nested, tool_results):
         part.plan(patch)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ... import budgets
 from ...call.api import teardown_budget
 from ...call.call import Call
-from .playout import playout_of
+from ...call.playout import playout_of
 from .steps import budget_of, contained
 
 

@@ -14,15 +14,14 @@ from typing import Any
 from livekit.agents import AgentSession
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ... import metrics, settings
-from ...call.playout import Playout, playout_of
-from ...call.stall import Stall
-from ...call.tasks import Task
-from ...patching import log_own_error
-from . import stall_causes as causes
-from . import stall_debts as debts
-from .stall_causes import Culprit
-from .stall_report import report
+from .... import metrics, settings
+from ....call.playout import Playout, playout_of
+from ....call.stall import Stall
+from ....call.tasks import Task
+from ....patching import log_own_error
+from . import causes, debts
+from .causes import Culprit
+from .report import report
 
 BREATH = 2.0
 """A caller who goes on sooner than this had not finished."""

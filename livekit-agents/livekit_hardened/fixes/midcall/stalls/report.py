@@ -11,12 +11,12 @@ from livekit.agents import AgentSession
 from livekit.agents.telemetry import tracer
 from opentelemetry import trace
 
-from ... import metrics
-from ...call.api import stall_callbacks
-from ...call.stall import Stall
-from ...call.tasks import Task
-from ...patching import log_own_error
-from ...settings import logger
+from .... import metrics
+from ....call.api import stall_callbacks
+from ....call.stall import Stall
+from ....call.tasks import Task
+from ....patching import log_own_error
+from ....settings import logger
 
 _running: set[Task] = set()
 """Async callbacks, which the loop holds only weakly. They are the application's: none is ended."""

@@ -23,14 +23,14 @@ from livekit.agents.voice import SpeechHandle, agent_activity
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ...call import ownership, playout
-from ...call.stall import Cause
-from ...call.tasks import Task, current_claim
-from ...patching import Original, Patch, Slot, log_own_error
-from . import stall_causes, stall_debts
-from .stall_clock import StallClock
+from ....call import ownership, playout
+from ....call.stall import Cause
+from ....call.tasks import Task, current_claim
+from ....patching import Original, Patch, Slot, log_own_error
+from . import causes, debts
+from .clock import StallClock
 
-_clock = Slot[StallClock]("stall_clock")
+_clock = Slot[StallClock]("clock")
 
 
 def _clock_of(session: object) -> StallClock | None:
@@ -86,7 +86,7 @@ def _on_tools(
         if event.has_tool_reply:
             clock.expect_from_server(activity)
 
-    if (activity := session._activity) and stall_debts.server_answers_tools(activity):
+    if (activity := session._activity) and debts.server_answers_tools(activity):
         asyncio.get_running_loop().call_soon(_safely, after_the_handlers)
 
 
@@ -112,7 +112,7 @@ def _note_turn_detection(self: AudioRecognition, *_: object, **__: object) -> No
 
 def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
     # A model that takes turns itself may be answering by the time the session's own detector ends.
-    if (clock := _clock_of(self._session)) and not stall_debts.server_takes_turns(self):
+    if (clock := _clock_of(self._session)) and not debts.server_takes_turns(self):
         clock.turn_ended(self)
 
 
@@ -120,7 +120,7 @@ def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
     clock = _clock_of(self._session)
     # Some plugins send this when the reply has been generated, and not when the caller stops.
     answered = self._speech_q or (self._current_speech and not self._current_speech.done())
-    if clock and not answered and stall_debts.server_takes_turns(self):
+    if clock and not answered and debts.server_takes_turns(self):
         clock.expect_from_server(self)
         clock.turn_ended(self)
 
@@ -141,7 +141,7 @@ async def _hand_off(original: Original, self: AgentSession[Any], *args: Any, **k
 def _note_failure(session: AgentSession[Any], cause: Cause, error: BaseException) -> None:
     speech = agent_activity._SpeechHandleContextVar.get(None)
     if speech and not speech.interrupted and (clock := _clock_of(session)) and session._activity:
-        clock.reply_failed(stall_causes.failure(session._activity, cause, error))
+        clock.reply_failed(causes.failure(session._activity, cause, error))
 
 
 def _follow_node(cause: Cause, original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,8 +166,8 @@ def _note_speech_end(
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     patch.include(playout.plan)
-    stall_debts.plan(patch)
-    stall_causes.plan(patch)
+    debts.plan(patch)
+    causes.plan(patch)
     patch.require(AgentSession, "_root_span_context")
     patch.before(AgentSession, "start", _start)
     patch.before(AgentSession, "_aclose_impl", _close)

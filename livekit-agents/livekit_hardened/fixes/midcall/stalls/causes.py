@@ -10,14 +10,14 @@ from livekit.agents import AgentSession, RunContext, llm, tts
 from livekit.agents.voice import SpeechHandle, agent, agent_activity, generation, io
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ...aio import stacks, waits
-from ...aio.report import Location
-from ...aio.stacks import Frame
-from ...call.call import call_of
-from ...call.stall import Cause
-from ...call.tasks import Role, Task, claim_of
-from ...patching import Patch
-from . import stall_debts as debts
+from ....aio import stacks, waits
+from ....aio.report import Location
+from ....aio.stacks import Frame
+from ....call.call import call_of
+from ....call.stall import Cause
+from ....call.tasks import Role, Task, claim_of
+from ....patching import Patch
+from . import debts
 
 _Stack = Sequence[Frame]
 _NODES: dict[Cause, str] = {"llm": "_llm_inference_task", "tts": "_tts_inference_task"}

@@ -12,9 +12,9 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 from livekit.agents.voice.room_io import RoomIO
 
-from ...call.tasks import Task
-from ...patching import Patch, Slot
-from ...seams import upstream_is_at_least
+from ....call.tasks import Task
+from ....patching import Patch, Slot
+from ....seams import upstream_is_at_least
 
 _greeted = Slot[bool]("greeted")
 
