@@ -1,0 +1,244 @@
+"""Defect: what the caller says during a handoff vanishes. The agent that is leaving drops its
+transcripts, and nobody gets the audio until the next one has started.
+
+Guarantee: the words are in the history, once. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections import deque
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from livekit import rtc
+from livekit.agents import Agent, AgentSession, llm
+from livekit.agents.voice.agent_activity import AgentActivity, _ReusableResources
+from livekit.agents.voice.audio_recognition import AudioRecognition, _EndOfTurnInfo, _STTPipeline
+
+from ...patching import Original, Patch, Slot, log_own_error, wrap_subclass
+
+MOST_HELD_SECONDS = 10.0
+_HOOK = "on_user_turn_completed"
+
+
+def _keeps_words(activity: AgentActivity) -> bool:
+    """In a close upstream keeps them itself, and a realtime model keeps its own."""
+    return isinstance(activity.llm, llm.LLM) and not activity.session._closing
+
+
+def _drops_turns(activity: AgentActivity) -> bool:
+    return (activity.scheduling_paused or activity._new_turns_blocked) and _keeps_words(activity)
+
+
+def _keep(activity: AgentActivity, message: llm.ChatMessage) -> None:
+    session = activity.session
+    if not message.content or message.content == [""] or session.history.get_by_id(message.id):
+        return
+    # The next agent's context was as a rule copied before the caller said this.
+    following = session._next_activity.agent if session._next_activity else session.current_agent
+    for agent in (activity.agent, following):
+        if agent._chat_ctx.get_by_id(message.id) is None:
+            agent._chat_ctx.insert(message)
+    session._conversation_item_added(message)
+
+
+def _message(activity: AgentActivity, info: _EndOfTurnInfo, ended_at: float) -> llm.ChatMessage:
+    return llm.ChatMessage(
+        role="user",
+        content=[info.new_transcript],
+        transcript_confidence=info.transcript_confidence,
+        metrics=activity._init_metrics_from_end_of_turn(info),
+        created_at=ended_at,
+    )
+
+
+def _on_end_of_turn(self: AgentActivity, info: _EndOfTurnInfo, *_: Any, **__: Any) -> None:
+    if _drops_turns(self):
+        _keep(self, _message(self, info, time.time()))
+
+
+@dataclass
+class _Turn:
+    """A turn that ended before the handoff, which may yet overtake it."""
+
+    activity: AgentActivity
+    hook_ran: bool = False
+    dropped: llm.ChatMessage | None = None
+    """As the hook left it. A hook that raises, as with `StopResponse`, has refused the turn."""
+
+
+_turn = Slot[_Turn]("turn")  # on its task
+
+
+async def _run_hook(original: Original, self: Agent, *args: Any, **kwargs: Any) -> Any:
+    if (turn := _turn.get(asyncio.current_task())) is None or turn.hook_ran:
+        return await original(self, *args, **kwargs)
+    turn.hook_ran = True
+    result = await original(self, *args, **kwargs)
+    if _drops_turns(turn.activity):
+        turn.dropped = kwargs.get("new_message")
+    return result
+
+
+def _watch_hook(activity: AgentActivity) -> _Turn | None:
+    """None if the hook is a mock or the object's own, so that we cannot see what it decides."""
+    agent = activity.agent
+    if _HOOK in vars(agent) or type(getattr(type(agent), _HOOK)) is not FunctionType:
+        return None
+    wrap_subclass(type(agent), _HOOK, _run_hook)
+    return _turn.set(asyncio.current_task(), _Turn(activity))
+
+
+async def _run_turn(
+    original: Original,
+    self: AgentActivity,
+    old_task: object,
+    info: _EndOfTurnInfo,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    turn, ended_at = None, time.time()
+    try:
+        turn = _watch_hook(self)
+    except Exception:
+        log_own_error("watching a turn")
+    await original(self, old_task, info, *args, **kwargs)
+    try:
+        if turn and turn.dropped:
+            _keep(self, turn.dropped)
+        elif turn and not turn.hook_ran and not info.skip_reply and _drops_turns(self):
+            speech = self.current_speech
+            if speech is None or speech.allow_interruptions:  # else not dropped for the handoff
+                _keep(self, _message(self, info, ended_at))
+    except Exception:
+        log_own_error("keeping a turn")
+
+
+class _Gap:
+    """Takes the caller's audio from when one agent stops listening until the next has started."""
+
+    def __init__(self) -> None:
+        self.stt: _STTPipeline | None = None
+        """The stream that the next agent takes over, with the transcripts that wait in it."""
+        self._held: deque[rtc.AudioFrame] = deque()
+        self._seconds = 0.0
+
+    def push(self, activity: AgentActivity, frame: rtc.AudioFrame, *args: Any, **kw: Any) -> None:
+        stt = self.stt
+        is_live = stt and not stt._pump_task.done() and not stt.audio_ch.closed
+        if stt and is_live and not self._held:
+            stt.audio_ch.send_nowait(frame)
+            AgentActivity.push_audio(activity, frame, *args, **kw)  # the VAD may still listen
+            return
+        self._held.append(frame)
+        self._seconds += frame.duration
+        while self._seconds > MOST_HELD_SECONDS:
+            self._seconds -= self._held.popleft().duration
+
+    def replay(self, activity: AgentActivity) -> None:
+        recognition = activity._audio_recognition
+        stt = recognition._stt_pipeline if recognition else None
+        if self._held and stt is not None and stt is not self.stt:
+            # Once its first step has noted the time: the stream's audio began that much earlier.
+            asyncio.get_running_loop().call_soon(_backdate, stt, self._seconds)
+        while self._held:
+            activity.push_audio(self._held.popleft())
+
+
+def _backdate(stt: _STTPipeline, seconds: float) -> None:
+    if stt.input_started_at is not None:
+        stt.input_started_at -= seconds
+
+
+_gap = Slot[_Gap]("gap")  # on the activities at both ends
+
+
+def _open_gap(leaving: AgentActivity, following: AgentActivity) -> _Gap:
+    gap = _gap.get(leaving) or _Gap()  # it has one if it failed to start
+    for activity in (leaving, following):
+        _gap.set(activity, gap)
+        # On the object, so that outside a handoff a frame costs nothing more.
+        vars(activity)["push_audio"] = functools.partial(gap.push, activity)
+    return gap
+
+
+async def _detach(
+    original: Original, self: AgentActivity, new_activity: AgentActivity, *args: Any, **kw: Any
+) -> Any:
+    taken: _ReusableResources = await original(self, new_activity, *args, **kw)
+    try:
+        had_only_stt = self._rt_session is None and taken.rt_session is None
+        if taken.stt_pipeline and had_only_stt and isinstance(new_activity.llm, llm.LLM):
+            _open_gap(self, new_activity).stt = taken.stt_pipeline
+        elif taken.rt_session:
+            _open_gap(self, new_activity)
+    except Exception:
+        log_own_error("listening during a handoff")
+    return taken
+
+
+async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
+    following, recognition = self.session._next_activity, self._audio_recognition
+    if following is None or self.session._activity is not self:
+        return await original(self, *args, **kw)
+    _open_gap(self, following)
+    # A stream that is passed on will still give the final form of its interim words.
+    stream_ends = recognition is not None and recognition._stt_pipeline is not None
+    try:
+        return await original(self, *args, **kw)
+    finally:
+        try:
+            if recognition is not None and _keeps_words(self):
+                _keep_unfinished_turn(self, recognition, with_interim=stream_ends)
+        except Exception:
+            log_own_error("keeping a turn")
+
+
+def _keep_unfinished_turn(
+    activity: AgentActivity, recognition: AudioRecognition, *, with_interim: bool
+) -> None:
+    if recognition._turn_detection_mode == "manual":  # the application has not committed it
+        return
+    interim = recognition._audio_interim_transcript if with_interim else ""
+    words = f"{recognition._audio_transcript} {interim}".strip()
+    recognition._audio_transcript = recognition._audio_interim_transcript = ""
+    _keep(activity, llm.ChatMessage(role="user", content=[words]))
+
+
+async def _begin(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    result = await original(self, *args, **kwargs)
+    if gap := _gap.get(self):
+        _gap.clear(self)
+        del vars(self)["push_audio"]
+        try:
+            gap.replay(self)
+        except Exception:
+            log_own_error("replaying the audio of a handoff")
+    return result
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentSession, "_closing", "_activity", "_next_activity")
+    patch.calls(AgentSession, "_conversation_item_added", ...)
+    patch.require(Agent, "_chat_ctx")
+    patch.awaits(Agent, _HOOK, ..., new_message=...)
+    patch.require(AgentActivity, "scheduling_paused", "_new_turns_blocked", "current_speech")
+    patch.require(AgentActivity, "_audio_recognition", "_rt_session", "llm", "session", "agent")
+    patch.calls(AgentActivity, "_init_metrics_from_end_of_turn", ...)
+    patch.calls(AgentActivity, "push_audio", ...)
+    patch.uses(AgentActivity, "on_end_of_turn", "_new_turns_blocked", "_closing")
+    patch.require(AudioRecognition, "_audio_transcript", "_audio_interim_transcript")
+    patch.require(AudioRecognition, "_stt_pipeline", "_turn_detection_mode")
+    patch.require(_EndOfTurnInfo, "new_transcript", "transcript_confidence", "skip_reply")
+    patch.require(_ReusableResources, "stt_pipeline", "rt_session")
+    patch.require(_STTPipeline, "audio_ch", "_pump_task", "input_started_at")
+    patch.before(AgentActivity, "on_end_of_turn", _on_end_of_turn)
+    patch.wrap(AgentActivity, "_user_turn_completed_task", _run_turn)
+    patch.wrap(AgentActivity, "_detach_reusable_resources", _detach)
+    patch.wrap(AgentActivity, "_close_session", _close_session)
+    patch.wrap(AgentActivity, "start", _begin)
+    patch.wrap(AgentActivity, "resume", _begin)

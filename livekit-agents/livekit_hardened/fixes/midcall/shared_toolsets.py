@@ -1,0 +1,151 @@
+"""Defect: an `AgentTask` that finishes closes its toolsets and MCP servers, even those that the
+agent which awaits it goes on using.
+
+Guarantee: what is shared is set up once, and closed by the last agent that holds it.
+Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from livekit.agents import Agent, AgentSession, AgentTask, llm
+from livekit.agents.llm.async_toolset import AsyncToolset
+from livekit.agents.voice.agent_activity import AgentActivity
+
+from ...patching import Original, Patch, attached, log_own_error
+
+_Objects = dict[int, Any]
+"""By `id`, since a toolset may be unhashable."""
+
+_open = attached("toolsets", lambda _: dict[AgentActivity, _Objects]())
+"""A session's open activities, oldest first, each with the toolsets known to be set up."""
+_interception: ContextVar[object] = ContextVar("intercepting", default=None)
+
+
+def _within(tools: Iterable[object]) -> _Objects:
+    """The toolsets among `tools`, with those nested in them and their MCP servers."""
+    found: _Objects = {}
+    for toolset in tools:
+        if isinstance(toolset, llm.Toolset):
+            found[id(toolset)] = toolset
+            found |= _within(getattr(toolset, "_tools", ()))  # a subclass may skip __init__
+            if (server := getattr(toolset, "_mcp_server", None)) is not None:
+                found[id(server)] = server
+    return found
+
+
+def _closed_by(activity: AgentActivity) -> _Objects:
+    return _within([*activity._mcp_tools, *activity.agent.tools])
+
+
+@contextlib.contextmanager
+def _intercepting(
+    targets: Iterable[object], method: str, wrapper: Callable[..., Awaitable[object]]
+) -> Iterator[None]:
+    """Send plain calls of `method` to `wrapper(original, target)`, if this block makes them."""
+    this_block = object()
+
+    def call(target: object, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or _interception.get() is not this_block:
+            return original(*args, **kwargs)
+        return wrapper(original, target)
+
+    def restore(target: object, own: object) -> None:
+        vars(target).pop(method, None)
+        if own is not None:
+            vars(target)[method] = own
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(_interception.set, _interception.get())
+        _interception.set(this_block)
+        for target in targets:
+            undo.callback(restore, target, vars(target).get(method))
+            vars(target)[method] = functools.partial(call, target, getattr(target, method))
+        yield
+
+
+async def _set_up(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    """A toolset that counts its users would never close if it had two set-ups and one close."""
+    open_now = _open(self.session)
+    lent: set[int] = set()
+    ready = open_now[self] = {}
+
+    async def set_up_once(set_up: Original, toolset: object) -> object:
+        result = toolset if id(toolset) in lent else await set_up()
+        ready[id(toolset)] = toolset
+        return result
+
+    with contextlib.ExitStack() as stack:
+        try:
+            for holder, set_up_by_holder in open_now.items():
+                lent |= set_up_by_holder.keys() & _closed_by(holder).keys()
+            own = [t for t in _within(self.agent.tools).values() if isinstance(t, llm.Toolset)]
+            stack.enter_context(_intercepting(own, "setup", set_up_once))
+        except Exception:
+            log_own_error("listing an agent's toolsets")
+        return await original(self, *args, **kwargs)
+
+
+def _outlives(other: AgentActivity, activity: AgentActivity) -> bool:
+    """A close may never reach a paused agent, unless that agent awaits this one."""
+    agent: Agent | None = activity.agent
+    while isinstance(agent, AgentTask) and agent is not other.agent:
+        agent = agent._old_agent
+    return agent is other.agent or not activity.session._closing
+
+
+def _hand_over(activity: AgentActivity) -> list[object]:
+    """Returns what the activity must leave open, having given it to the newest other holder."""
+    session, closing, kept = activity.session, _closed_by(activity), []
+    open_now = _open(session)
+    open_now.pop(activity, None)
+    for holder in reversed(open_now):
+        if not _outlives(holder, activity):
+            continue
+        own = _closed_by(holder)
+        for key in closing.keys() & (own.keys() | _within(session.tools).keys()):
+            kept.append(shared := closing.pop(key))
+            if isinstance(shared, AsyncToolset):  # or late results would go to a closed agent
+                shared._attach_activity(activity=holder if key in own else None, session=session)
+    return kept
+
+
+async def _leave_open(*_: object) -> None:
+    """Another agent is using it."""
+
+
+async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_intercepting(_hand_over(self), "aclose", _leave_open))
+        except Exception:
+            log_own_error("listing an agent's toolsets")
+        return await original(self, *args, **kwargs)
+
+
+def _forget_last_call(self: AgentSession[Any], *_: Any, **__: Any) -> None:
+    if not self._started:
+        _open(self).clear()
+
+
+def plan(patch: Patch) -> None:
+    patch.require(AgentSession, "_closing", "_started", "tools")
+    patch.require(AgentActivity, "_mcp_tools", "session", "agent")
+    patch.require(AgentTask, "_old_agent")
+    patch.require(llm.Toolset, "_tools")
+    patch.calls(AsyncToolset, "_attach_activity", activity=..., session=...)
+    # By its text: importing it needs an extra, and is slow.
+    spec: Any = importlib.util.find_spec("livekit.agents.llm.mcp")
+    if source := spec.loader.get_source(spec.name):
+        patch.check(
+            "self._mcp_server.aclose()" in source, "MCPToolset no longer closes _mcp_server"
+        )
+    patch.before(AgentSession, "start", _forget_last_call)
+    patch.wrap(AgentActivity, "_setup_toolsets", _set_up)
+    patch.wrap(AgentActivity, "aclose", _aclose)

@@ -1,0 +1,229 @@
+"""Defect: some tool calls are dropped, and the model is never told: two handoffs in one reply, a
+call under `tool_choice="none"`, and the calls of a realtime reply that is interrupted. Before 1.7.0
+so is an invalid result, and before 1.8.3 a handoff if another tool finishes after it.
+
+Guarantee: each gets a true output, and a caller who is owed a reply gets one.
+Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from livekit.agents import Agent, AgentSession, ToolError, llm
+from livekit.agents.voice import SpeechHandle, generation
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.generation import ToolExecutionOutput, _ToolOutput
+
+from ...patching import Original, Patch, attached, log_own_error
+from ...seams import upstream_is_at_least
+from ...settings import logger
+
+NOT_ALLOWED = "This tool did not run: no tool may be called in this reply. Answer without tools."
+TWO_HANDOFFS = "No handoff happened: more than one was asked for at once. Choose one."
+INVALID = "This tool ran, but its result could not be used."
+INTERRUPTED = "This tool did not run: the reply was interrupted."
+HANDOFF_INTERRUPTED = "No handoff happened: the reply was interrupted."
+
+
+@dataclass
+class _Speech:
+    refused_before: bool = False
+    results: _ToolOutput | None = None
+    """Of its latest step."""
+
+
+_speech = attached("tool_outputs", lambda _: _Speech())
+
+
+def _error(call: llm.FunctionCall, text: str) -> ToolExecutionOutput:
+    return generation.make_tool_output(fnc_call=call, output=None, exception=ToolError(text))
+
+
+def _ask_for_reply(result: ToolExecutionOutput, wanted: bool) -> None:
+    holder: Any = result.fnc_call_out if upstream_is_at_least("1.7.0") else result
+    holder.reply_required = wanted
+
+
+def _turn_into_error(result: ToolExecutionOutput, text: str) -> None:
+    result.agent_task = None
+    if not result.fnc_call_out:  # before 1.7.0
+        result.fnc_call_out = _error(result.fnc_call, text).fnc_call_out
+        return
+    # In place, since the speech holds the same item. What else the tool did is still true.
+    own = result.fnc_call_out.output
+    result.fnc_call_out.output = f"{text} The tool had returned: {own}" if own else text
+    result.fnc_call_out.is_error = True
+
+
+def _amend(results: list[ToolExecutionOutput], *, may_reply: bool) -> None:
+    for result in results:
+        if not (result.fnc_call_out or result.raw_exception or result.agent_task):
+            _turn_into_error(result, INVALID)
+            _ask_for_reply(result, may_reply)
+
+    handoffs = [result for result in results if result.agent_task is not None]
+    if len({id(result.agent_task) for result in handoffs}) > 1:
+        names = ", ".join(result.fnc_call.name for result in handoffs)
+        logger.warning("one reply asked for several handoffs (%s); telling the model", names)
+        for result in handoffs:
+            _turn_into_error(result, TWO_HANDOFFS)
+            _ask_for_reply(result, may_reply)
+    elif handoffs:
+        for repeat in handoffs[:-1]:
+            repeat.agent_task = None
+        if not upstream_is_at_least("1.8.3"):  # only the last result's handoff counts
+            results.sort(key=lambda result: result.agent_task is not None)
+
+
+async def _execute_tools(
+    original: Original,
+    *args: Any,
+    session: AgentSession[Any],
+    speech_handle: SpeechHandle,
+    tool_choice: object,
+    function_stream: AsyncIterable[llm.FunctionCall],
+    tool_execution_started_cb: Callable[[llm.FunctionCall], object],
+    tool_execution_completed_cb: Callable[[ToolExecutionOutput], object],
+    tool_output: _ToolOutput,
+    **kwargs: Any,
+) -> None:
+    results, said_before = tool_output.output, len(speech_handle.chat_items)
+    _speech(speech_handle).results = tool_output
+
+    async def refusing() -> AsyncIterator[llm.FunctionCall]:
+        async for call in function_stream:
+            yield call  # upstream logs it, and runs nothing
+            try:
+                tool_execution_started_cb(call)
+                _ask_for_reply(refusal := _error(call, NOT_ALLOWED), False)
+                tool_execution_completed_cb(refusal)
+                results.append(refusal)
+            except Exception:
+                log_own_error("refusing a tool call")
+
+    await original(
+        *args,
+        session=session,
+        speech_handle=speech_handle,
+        tool_choice=tool_choice,
+        function_stream=refusing() if tool_choice == "none" else function_stream,
+        tool_execution_started_cb=tool_execution_started_cb,
+        tool_execution_completed_cb=tool_execution_completed_cb,
+        tool_output=tool_output,
+        **kwargs,
+    )
+    if results and tool_choice == "none":
+        await _reply_if_silent(session, speech_handle, results[-1], said_before)
+    elif results:
+        try:
+            # Before 1.8.6 nothing else limits a realtime model's steps.
+            _amend(results, may_reply=speech_handle.num_steps <= session.options.max_tool_steps + 1)
+        except Exception:
+            log_own_error("amending tool outputs")
+
+
+async def _reply_if_silent(
+    session: AgentSession[Any], speech: SpeechHandle, refusal: ToolExecutionOutput, said_before: int
+) -> None:
+    """Ask once more, unless the model spoke as well. It may call the tool every time."""
+    state = _speech(speech)
+    if state.refused_before or speech.interrupted:
+        return
+    state.refused_before = True
+    await speech._wait_for_generation()
+    spoke = any(item.type == "message" for item in speech.chat_items[said_before:])
+    _ask_for_reply(refusal, not spoke and not session._closing)
+
+
+async def _realtime_generation(
+    original: Original,
+    self: AgentActivity,
+    *args: Any,
+    speech_handle: SpeechHandle,
+    generation_ev: llm.GenerationCreatedEvent,
+    **kwargs: Any,
+) -> None:
+    calls: list[llm.FunctionCall] = []
+
+    async def noting() -> AsyncIterator[llm.FunctionCall]:
+        async for call in generation_ev.function_stream:
+            calls.append(call)
+            yield call
+
+    watched = copy.copy(generation_ev)
+    watched.function_stream = noting()
+    await original(self, *args, speech_handle=speech_handle, generation_ev=watched, **kwargs)
+    if calls and speech_handle.interrupted and not self.session._closing:
+        try:
+            await _answer_interrupted(self, calls, _speech(speech_handle).results)
+        except llm.RealtimeError as error:
+            logger.warning("could not send the outputs of interrupted tool calls: %s", error)
+        except Exception:
+            log_own_error("answering interrupted tool calls")
+
+
+def _output_after_interruption(
+    call: llm.FunctionCall, results: _ToolOutput | None
+) -> llm.FunctionCallOutput | None:
+    ran = (r for r in (results.output if results else ()) if r.fnc_call.call_id == call.call_id)
+    result = next(ran, None) or _error(call, INTERRUPTED)
+    if result.agent_task is not None:
+        _turn_into_error(result, HANDOFF_INTERRUPTED)
+    _ask_for_reply(result, False)
+    return result.fnc_call_out
+
+
+async def _answer_interrupted(
+    activity: AgentActivity, calls: list[llm.FunctionCall], results: _ToolOutput | None
+) -> None:
+    if (model := activity._rt_session) is None:
+        return
+    if model.realtime_model.capabilities.auto_tool_reply_generation:
+        return  # an output could make it speak over the caller
+    history = activity.agent._chat_ctx
+    answered = {item.call_id for item in history.items if item.type == "function_call_output"}
+    # A provider rejects the output of a call that it has itself discarded.
+    known = {item.call_id for item in model.chat_ctx.items if item.type == "function_call"}
+    outputs = []
+    for call in calls:
+        is_open = call.call_id in known and call.call_id not in answered
+        if is_open and (output := _output_after_interruption(call, results)):
+            outputs.append(output)
+            for context in (history, activity.session.history):
+                context._upsert_item(call)
+                context._upsert_item(output)
+    if outputs:
+        async with _context_lock(activity):
+            updated = model.chat_ctx.copy()
+            updated.items.extend(outputs)
+            await model.update_chat_ctx(updated)
+
+
+def _context_lock(activity: AgentActivity) -> contextlib.AbstractAsyncContextManager[None]:
+    return activity._rt_chat_ctx_lock if upstream_is_at_least("1.8.9") else contextlib.nullcontext()
+
+
+def plan(patch: Patch) -> None:
+    patch.require(ToolExecutionOutput, "fnc_call", "fnc_call_out", "agent_task", "raw_exception")
+    holder = llm.FunctionCallOutput if upstream_is_at_least("1.7.0") else ToolExecutionOutput
+    patch.require(holder, "reply_required")
+    patch.require(_ToolOutput, "output")
+    patch.require(llm.GenerationCreatedEvent, "function_stream")
+    patch.require(AgentSession, "_closing")
+    patch.require(Agent, "_chat_ctx")
+    patch.require(AgentActivity, "_rt_session", "session", "agent")
+    if upstream_is_at_least("1.8.9"):
+        patch.require(AgentActivity, "_rt_chat_ctx_lock")
+    patch.calls(llm.ChatContext, "_upsert_item", ...)
+    patch.awaits(SpeechHandle, "_wait_for_generation")
+    patch.calls(generation, "make_tool_output", fnc_call=..., output=..., exception=...)
+    patch.uses(generation, "perform_tool_executions", "_execute_tools_task")
+    ignoring = "received a tool call with tool_choice set to 'none', ignoring"
+    patch.uses(generation, "_execute_tools_task", ignoring)
+    patch.wrap(generation, "_execute_tools_task", _execute_tools, bare=True)
+    patch.wrap(AgentActivity, "_realtime_generation_task", _realtime_generation, bare=True)

@@ -1,0 +1,178 @@
+"""Tool calls that upstream drops, with a pipeline and with a realtime model."""
+
+import itertools
+
+import pytest
+from livekit.agents import StopResponse
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults import ToolCall
+
+from midcall.turns import Clerk, Pipeline, Realtime, assert_answers, outputs, returning, said, tool
+from support import ends_within, events, reached, settle
+
+both = pytest.mark.parametrize("kind", [Pipeline, Realtime])
+
+
+async def call(faults, kind, replies, tools):
+    session = fakes.offline_session(faults, llm=kind(faults, replies))
+    await session.start(Clerk(faults, "a", tools=tools))
+    return session
+
+
+async def reply(session, **options):
+    await ends_within(60, session.generate_reply(user_input="hi", **options).wait_for_playout())
+    await settle()
+
+
+def transfers(faults):
+    return [
+        returning("sales", Clerk(faults, "sales")),
+        returning("billing", (Clerk(faults, "billing"), "ticket 7")),
+    ]
+
+
+@pytest.mark.regression
+@both
+async def test_told_of_two_handoffs_the_model_can_choose_one(faults, kind):
+    replies = [[ToolCall("sales"), ToolCall("billing"), ToolCall("other")], [ToolCall("sales")]]
+    tools = [*transfers(faults), returning("other", "fine", after=1)]
+    session = await call(faults, kind, replies, tools)
+    executed = events(session, "function_tools_executed")
+    await reply(session)
+
+    first = {output.name: output for output in executed[0].function_call_outputs}
+    assert [name for name in sorted(first) if first[name].is_error] == ["billing", "sales"]
+    assert "ticket 7" in first["billing"].output
+    assert session.current_agent.name == "sales"
+    await session.aclose()
+
+
+@pytest.mark.regression
+@both
+async def test_a_model_that_always_asks_for_two_handoffs_is_stopped(faults, kind):
+    replies = itertools.repeat([ToolCall("sales"), ToolCall("billing")])
+    session = await call(faults, kind, replies, transfers(faults))
+    await reply(session)
+    assert 1 < faults.visits("model.reply") <= session.options.max_tool_steps + 3
+    await session.aclose()
+
+
+@pytest.mark.regression
+@both
+async def test_asking_twice_for_the_same_agent_is_one_handoff(faults, kind):
+    session = await call(faults, kind, [[ToolCall("sales")] * 2], transfers(faults))
+    await reply(session)
+    assert faults.visits("sales.on_enter") == 1
+    await session.aclose()
+
+
+@pytest.mark.regression(until="1.8.3")
+@both
+async def test_a_handoff_survives_a_tool_that_finishes_after_it(faults, kind):
+    tools = [*transfers(faults), returning("other", None, after=1)]
+    session = await call(faults, kind, [[ToolCall("sales"), ToolCall("other")]], tools)
+    await reply(session)
+    assert session.current_agent.name == "sales"
+    await session.aclose()
+
+
+@pytest.mark.regression
+@both
+async def test_a_model_that_ignores_tool_choice_none_is_asked_only_once_more(faults, kind):
+    charge = tool("charge", lambda: faults.at("charge"))
+    session = await call(faults, kind, [[ToolCall("charge")]] * 2, [charge])
+    await reply(session, tool_choice="none")
+
+    assert [output.is_error for output in outputs(session.history)] == [True, True]
+    assert sum(item.type == "function_call" for item in session.history.items) == 2
+    assert (faults.visits("model.reply"), faults.visits("charge")) == (2, 0)
+    assert session.agent_state == "listening"
+    await assert_answers(session)
+    assert len(outputs(session.llm.context)) == 2
+    await session.aclose()
+
+
+@pytest.mark.regression
+@both
+async def test_a_model_that_spoke_as_well_does_not_speak_again(faults, kind):
+    session = await call(faults, kind, [["Goodbye.", ToolCall("charge")]], [tool("charge")])
+    await reply(session, tool_choice="none")
+    assert [output.is_error for output in outputs(session.history)] == [True]
+    assert said(session.history, "assistant") == ["Goodbye."]
+    assert session.agent_state == "listening"
+    await session.aclose()
+
+
+@pytest.mark.regression
+async def test_a_refused_call_in_an_interrupted_reply_gets_one_output(faults):
+    session = await call(faults, Realtime, [["word " * 50, ToolCall("charge")]], [tool("charge")])
+    session.generate_reply(tool_choice="none")
+    await settle()
+    await ends_within(1, session.interrupt())
+    await settle()
+    assert [output.is_error for output in outputs(session.llm.context)] == [True]
+    assert faults.visits("model.reply") == 1
+    await session.aclose()
+
+
+@pytest.mark.regression(until="1.7.0")
+@both
+@pytest.mark.parametrize("two_agents", [False, True])
+async def test_a_result_that_cannot_be_used_is_an_error(faults, kind, two_agents):
+    result = [Clerk(faults, "b"), Clerk(faults, "c")] if two_agents else object()
+    session = await call(faults, kind, [[ToolCall("odd")]], [returning("odd", result)])
+    await reply(session)
+    assert [output.is_error for output in outputs(session.llm.context)] == [True]
+    assert said(session.history, "assistant") == ["All right then."]
+    await session.aclose()
+
+
+@both
+async def test_a_tool_that_wants_no_reply_still_gets_none(faults, kind):
+    faults.fail("stop", StopResponse())
+    tools = [tool("stop", lambda: faults.at("stop")), returning("quiet", None)]
+    session = await call(faults, kind, [[ToolCall("stop"), ToolCall("quiet")]], tools)
+    await reply(session)
+    assert (faults.visits("stop"), faults.visits("model.reply")) == (1, 1)
+    assert not any(output.is_error for output in outputs(session.history))
+    await session.aclose()
+
+
+@pytest.mark.regression(until="1.7.0")
+async def test_a_realtime_model_gets_the_results_of_a_reply_that_was_interrupted(faults):
+    replies = [["word " * 50, ToolCall("charge"), ToolCall("sales")]]
+    session = await call(faults, Realtime, replies, [tool("charge"), *transfers(faults)])
+    session.generate_reply()
+    await settle()
+    await session.interrupt()
+    await settle()
+    sent = {output.name: output for output in outputs(session.llm.context)}
+    assert {name: sent[name].is_error for name in sent} == {"charge": False, "sales": True}
+    assert (faults.visits("model.reply"), session.current_agent.name) == (1, "a")
+    await session.aclose()
+
+
+@pytest.mark.regression
+async def test_a_realtime_call_that_is_interrupted_before_it_runs_gets_an_output(faults):
+    charge = tool("charge", lambda: faults.at("charge"))
+    session = await call(faults, Realtime, [[ToolCall("charge")]], [charge])
+    session.say("hold on", audio=held(faults))
+    # A reply that the provider began by itself, and that waits behind the other speech.
+    model = session.llm.sessions[0]
+    generation = await model.generate_reply()
+    generation.user_initiated = False
+    model.emit("generation_created", generation)
+    await reached(faults, "held")
+    await settle()
+    await session.interrupt()
+    await settle()
+
+    assert [output.is_error for output in outputs(model.chat_ctx)] == [True]
+    assert (faults.visits("charge"), faults.visits("model.reply")) == (0, 1)
+    await session.aclose()
+
+
+async def held(faults):
+    yield fakes.speech("hold on")
+    faults.hang("held")
+    await faults.at("held")
