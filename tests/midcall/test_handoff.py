@@ -155,11 +155,9 @@ async def test_a_connection_that_fails_to_close_does_not_stop_the_handoff(faults
 async def test_a_pause_that_fails_still_ends_with_the_parent_working(faults):
     model = fakes.RealtimeModel(faults, [fakes.ToolCall("errand")])
     model.capabilities.mutable_tools = False  # so the pause compares the two agents' tools
-    task = Errand(faults, "task", tools=clash())
-    session, errors = await call(
-        faults, parent := Clerk(faults, "a", llm=model, tools=[awaiting(task)])
-    )
-    task._llm = model
+    task = Errand(faults, "task", llm=model, tools=clash())
+    parent = Clerk(faults, "a", llm=model, tools=[awaiting(task)])
+    session, errors = await call(faults, parent)
     await say(session, "go on")
     assert [event.source for event in errors] == [parent, task]
     await assert_answers(session)

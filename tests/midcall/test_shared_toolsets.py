@@ -100,13 +100,18 @@ async def test_the_sessions_toolset_outlives_a_task_that_lists_it(faults):
 @pytest.mark.regression
 async def test_a_replaced_parent_leaves_open_what_the_new_agent_uses(faults):
     shared = fakes.Toolset(faults)
-    session, task = await in_task(faults, [shared], [shared])
+    session, task = fakes.offline_session(faults), Errand(faults, "task", tools=[shared])
+    faults.call("a.on_enter", lambda: task)
+    await session.start(Clerk(faults, "a", tools=[shared, fakes.Toolset(faults, name="own")]))
+    await reached(faults, "task.on_enter")
     session.update_agent(Clerk(faults, "b", tools=[shared]))
     await settle()
     task.complete(None)
-    await settle(30)
+    await reached(faults, "own.close")
+    await settle()
     assert uses(faults) == (1, 0)
     await session.aclose()
+    assert uses(faults) == (1, 1)
     assert faults.still_open == []
 
 

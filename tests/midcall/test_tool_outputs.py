@@ -8,7 +8,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
 from midcall.turns import Clerk, Pipeline, Realtime, assert_answers, outputs, returning, said, tool
-from support import ends_within, events, reached, settle
+from support import before, ends_within, events, reached, settle
 
 both = pytest.mark.parametrize("kind", [Pipeline, Realtime])
 
@@ -51,7 +51,8 @@ async def test_told_of_two_handoffs_the_model_can_choose_one(faults, kind):
 @both
 async def test_a_model_that_always_asks_for_two_handoffs_is_stopped(faults, kind):
     replies = itertools.repeat([ToolCall("sales"), ToolCall("billing")])
-    session = await call(faults, kind, replies, transfers(faults))
+    tools = [returning(name, Clerk(faults, name)) for name in ("sales", "billing")]
+    session = await call(faults, kind, replies, tools)
     await reply(session)
     assert 1 < faults.visits("model.reply") <= session.options.max_tool_steps + 3
     await session.aclose()
@@ -153,6 +154,7 @@ async def test_a_realtime_model_gets_the_results_of_a_reply_that_was_interrupted
 
 
 @pytest.mark.regression
+@pytest.mark.skipif(before("1.7.1"), reason="a reply's calls are not read while it waits")
 async def test_a_realtime_call_that_is_interrupted_before_it_runs_gets_an_output(faults):
     charge = tool("charge", lambda: faults.at("charge"))
     session = await call(faults, Realtime, [[ToolCall("charge")]], [charge])

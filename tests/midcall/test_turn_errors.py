@@ -67,14 +67,16 @@ async def test_a_cancelled_turn_does_not_cancel_the_later_ones(faults):
 
 
 @pytest.mark.regression
-async def test_a_cancelled_end_of_a_pause_does_not_stop_later_interruptions(faults):
+async def test_a_cancelled_end_of_a_pause_does_not_cancel_a_later_handoff(faults):
     session = fakes.offline_session(faults)
     await session.start(Clerk(faults, "a"))
     # As when a turn is cancelled while it awaits this task. No public call has that timing.
     session._activity._cancel_speech_pause_task = cancelled = asyncio.Future()
     cancelled.cancel()
-    session.say("word " * 100)
+    await say(session, "first")
+    session.update_agent(Clerk(faults, "b"))
     await settle()
+    assert faults.visits("b.on_enter") == 1
     await assert_answers(session)
     await session.aclose()
 
@@ -84,10 +86,9 @@ async def test_a_cancelled_wait_for_the_transcript_does_not_stop_it_for_good(fau
     synchronizer = TranscriptSynchronizer(
         next_in_chain_audio=fakes.AudioOutput(faults), next_in_chain_text=None
     )
-    synchronizer.rotate_segment()
     waiting = asyncio.create_task(synchronizer.barrier())
-    await asyncio.sleep(0)
-    waiting.cancel()
+    asyncio.get_running_loop().call_soon(waiting.cancel)  # once it waits for the rotation
+    synchronizer.rotate_segment()
     await settle()
 
     synchronizer.rotate_segment()

@@ -80,7 +80,8 @@ async def _run_hook(original: Original, self: Agent, *args: Any, **kwargs: Any) 
     turn.hook_ran = True
     result = await original(self, *args, **kwargs)
     if _drops_turns(turn.activity):
-        turn.dropped = kwargs.get("new_message")
+        given = (*args, *kwargs.values())
+        turn.dropped = next((each for each in given if isinstance(each, llm.ChatMessage)), None)
     return result
 
 
@@ -106,7 +107,10 @@ async def _run_turn(
         turn = _watch_hook(self)
     except Exception:
         log_own_error("watching a turn")
-    await original(self, old_task, info, *args, **kwargs)
+    try:
+        await original(self, old_task, info, *args, **kwargs)
+    finally:
+        _turn.clear(asyncio.current_task())  # upstream keeps every turn's task
     try:
         if turn and turn.dropped:
             _keep(self, turn.dropped)
@@ -225,7 +229,8 @@ def plan(patch: Patch) -> None:
     patch.require(AgentSession, "_closing", "_activity", "_next_activity")
     patch.calls(AgentSession, "_conversation_item_added", ...)
     patch.require(Agent, "_chat_ctx")
-    patch.awaits(Agent, _HOOK, ..., new_message=...)
+    patch.awaits(Agent, _HOOK, ..., ...)
+    patch.uses(AgentActivity, None, _HOOK)
     patch.require(AgentActivity, "scheduling_paused", "_new_turns_blocked", "current_speech")
     patch.require(AgentActivity, "_audio_recognition", "_rt_session", "llm", "session", "agent")
     patch.calls(AgentActivity, "_init_metrics_from_end_of_turn", ...)

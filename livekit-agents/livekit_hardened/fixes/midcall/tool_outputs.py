@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from livekit.agents import Agent, AgentSession, ToolError, llm
@@ -19,7 +18,7 @@ from livekit.agents.voice import SpeechHandle, generation
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.generation import ToolExecutionOutput, _ToolOutput
 
-from ...patching import Original, Patch, attached, log_own_error
+from ...patching import Original, Patch, Slot, log_own_error
 from ...seams import upstream_is_at_least
 from ...settings import logger
 
@@ -29,15 +28,10 @@ INVALID = "This tool ran, but its result could not be used."
 INTERRUPTED = "This tool did not run: the reply was interrupted."
 HANDOFF_INTERRUPTED = "No handoff happened: the reply was interrupted."
 
-
-@dataclass
-class _Speech:
-    refused_before: bool = False
-    results: _ToolOutput | None = None
-    """Of its latest step."""
-
-
-_speech = attached("tool_outputs", lambda _: _Speech())
+# Both on a speech.
+_asked_again = Slot[bool]("asked_again")
+_ran = Slot[list[ToolExecutionOutput]]("ran")
+"""The results of a realtime reply's tools, until that reply has ended."""
 
 
 def _error(call: llm.FunctionCall, text: str) -> ToolExecutionOutput:
@@ -93,7 +87,6 @@ async def _execute_tools(
     **kwargs: Any,
 ) -> None:
     results, said_before = tool_output.output, len(speech_handle.chat_items)
-    _speech(speech_handle).results = tool_output
 
     async def refusing() -> AsyncIterator[llm.FunctionCall]:
         async for call in function_stream:
@@ -117,6 +110,8 @@ async def _execute_tools(
         tool_output=tool_output,
         **kwargs,
     )
+    if (ran := _ran.get(speech_handle)) is not None:
+        ran += results
     if results and tool_choice == "none":
         await _reply_if_silent(session, speech_handle, results[-1], said_before)
     elif results:
@@ -131,10 +126,9 @@ async def _reply_if_silent(
     session: AgentSession[Any], speech: SpeechHandle, refusal: ToolExecutionOutput, said_before: int
 ) -> None:
     """Ask once more, unless the model spoke as well. It may call the tool every time."""
-    state = _speech(speech)
-    if state.refused_before or speech.interrupted:
+    if _asked_again.get(speech) or speech.interrupted:
         return
-    state.refused_before = True
+    _asked_again.set(speech, True)
     await speech._wait_for_generation()
     spoke = any(item.type == "message" for item in speech.chat_items[said_before:])
     _ask_for_reply(refusal, not spoke and not session._closing)
@@ -157,10 +151,14 @@ async def _realtime_generation(
 
     watched = copy.copy(generation_ev)
     watched.function_stream = noting()
-    await original(self, *args, speech_handle=speech_handle, generation_ev=watched, **kwargs)
+    ran = _ran.set(speech_handle, [])
+    try:
+        await original(self, *args, speech_handle=speech_handle, generation_ev=watched, **kwargs)
+    finally:
+        _ran.clear(speech_handle)
     if calls and speech_handle.interrupted and not self.session._closing:
         try:
-            await _answer_interrupted(self, calls, _speech(speech_handle).results)
+            await _answer_interrupted(self, calls, ran)
         except llm.RealtimeError as error:
             logger.warning("could not send the outputs of interrupted tool calls: %s", error)
         except Exception:
@@ -168,10 +166,10 @@ async def _realtime_generation(
 
 
 def _output_after_interruption(
-    call: llm.FunctionCall, results: _ToolOutput | None
+    call: llm.FunctionCall, ran: list[ToolExecutionOutput]
 ) -> llm.FunctionCallOutput | None:
-    ran = (r for r in (results.output if results else ()) if r.fnc_call.call_id == call.call_id)
-    result = next(ran, None) or _error(call, INTERRUPTED)
+    own = (result for result in ran if result.fnc_call.call_id == call.call_id)
+    result = next(own, None) or _error(call, INTERRUPTED)
     if result.agent_task is not None:
         _turn_into_error(result, HANDOFF_INTERRUPTED)
     _ask_for_reply(result, False)
@@ -179,7 +177,7 @@ def _output_after_interruption(
 
 
 async def _answer_interrupted(
-    activity: AgentActivity, calls: list[llm.FunctionCall], results: _ToolOutput | None
+    activity: AgentActivity, calls: list[llm.FunctionCall], ran: list[ToolExecutionOutput]
 ) -> None:
     if (model := activity._rt_session) is None:
         return
@@ -192,7 +190,7 @@ async def _answer_interrupted(
     outputs = []
     for call in calls:
         is_open = call.call_id in known and call.call_id not in answered
-        if is_open and (output := _output_after_interruption(call, results)):
+        if is_open and (output := _output_after_interruption(call, ran)):
             outputs.append(output)
             for context in (history, activity.session.history):
                 context._upsert_item(call)
@@ -216,6 +214,7 @@ def plan(patch: Patch) -> None:
     patch.require(llm.GenerationCreatedEvent, "function_stream")
     patch.require(AgentSession, "_closing")
     patch.require(Agent, "_chat_ctx")
+    patch.require(SpeechHandle, "chat_items", "num_steps", "interrupted")
     patch.require(AgentActivity, "_rt_session", "session", "agent")
     if upstream_is_at_least("1.8.9"):
         patch.require(AgentActivity, "_rt_chat_ctx_lock")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from livekit.agents import AgentSession
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.transcription.synchronizer import TranscriptSynchronizer
 
@@ -20,10 +21,12 @@ async def _run_turn(original: Original, self: AgentActivity, *args: Any, **kwarg
         await original(self, *args, **kwargs)
     except Exception as error:
         # Upstream has logged it. Raised again, it would also end whoever waits for an idle agent.
-        failures.report(self.session, "turn_error", self.agent, error)
+        if not self.session._closing:
+            failures.report(self.session, "turn_error", self.agent, error)
 
 
 def plan(patch: Patch) -> None:
+    patch.require(AgentSession, "_closing")
     patch.require(AgentActivity, "session", "agent")
     patch.wrap(AgentActivity, "_user_turn_completed_task", _run_turn, bare=True)
     for owner, name in (
