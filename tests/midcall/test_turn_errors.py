@@ -91,9 +91,9 @@ async def test_a_cancelled_wait_for_the_transcript_does_not_stop_it_for_good(fau
     synchronizer.rotate_segment()
     await settle()
 
+    waiting = asyncio.gather(synchronizer.barrier(), return_exceptions=True)
     synchronizer.rotate_segment()
-    [outcome] = await asyncio.gather(synchronizer.barrier(), return_exceptions=True)
-    assert outcome is None
+    assert await waiting == [None]
     await ends_within(5, synchronizer.aclose())
 
 
