@@ -18,6 +18,7 @@ from livekit_hardened import (
     set_hedge_delay,
     set_teardown_budget,
 )
+from midcall import turns
 from support import events, now, other_tasks, reached, settle
 from teardown.sites import CustomNodes, Phone, calls
 
@@ -95,6 +96,88 @@ async def stall_watch():
         await settle(30)
     await session.aclose()
     return stalls
+
+
+async def turn_errors():
+    session = fakes.offline_session(faults := fakes.Faults())
+    errors = events(session, "error")
+    await session.start(turns.Clerk(faults, "a", allow_interruptions=False))
+    faults.delay("a.on_turn", 3, times=1)
+    for words, wait in (("first", 1), ("overlapping", 10), ("later", 5)):
+        await turns.say(session, words, wait)
+    await session.aclose()
+    return turns.said(session.history), [event.error.type for event in errors]
+
+
+async def handoff():
+    faults, seen = fakes.Faults(), []
+    session = fakes.offline_session(faults, llm=fakes.RealtimeModel(faults))
+    errors = events(session, "error")
+    await session.start(turns.Clerk(faults, "a"))
+    for name, tools in (("healthy", []), ("broken", turns.clash()), ("next", [])):
+        session.update_agent(turns.Clerk(faults, name, tools=tools))
+        await settle()
+        await turns.say(session, name)
+        seen.append(session.current_agent.name)
+
+    async def errand():
+        with contextlib.suppress(ValueError):
+            await turns.Errand(faults, "task", tools=turns.clash())
+
+    faults.call("last.on_enter", errand)
+    session.update_agent(turns.Clerk(faults, "last"))
+    await settle()
+    await turns.say(session, "last")
+    await session.aclose()
+    return seen, len(errors), turns.said(session.history), faults.still_open
+
+
+async def handoff_speech():
+    session = fakes.offline_session(faults := fakes.Faults())
+    await session.start(turns.Clerk(faults, "0"))
+    await turns.say(session, "healthy")
+    faults.delay("toolset.setup", 3)
+    for n, options in enumerate(({}, {"stt": fakes.STT(faults)})):
+        faults.delay(f"{n}.on_turn", 2, times=1)
+        faults.delay(f"{n}.on_exit", 3)
+        await turns.say(session, "in the hook", 1)
+        tools = [fakes.Toolset(faults)]
+        session.update_agent(turns.Clerk(faults, str(n + 1), tools=tools, **options))
+        await turns.say(session, "leaving", 0)
+        await reached(faults, "toolset.setup", n + 1)
+        await turns.say(session, "starting", 10)
+    await session.aclose()
+    return turns.said(session.history, "user")
+
+
+async def tool_outputs():
+    faults, results = fakes.Faults(), []
+    a, b, plain = map(fakes.ToolCall, ("a", "b", "plain"))
+    for kind in (turns.Pipeline, turns.Realtime):
+        replies = [[plain], ["Healthy."], [a, b], ["Which?"], [plain], ["Refused."]]
+        session = fakes.offline_session(faults, llm=kind(faults, replies))
+        tools = [turns.returning(name, Agent(instructions="")) for name in "ab"]
+        await session.start(Agent(instructions="", tools=[*tools, turns.tool("plain")]))
+        for choice in ("auto", "auto", "none"):
+            await session.generate_reply(tool_choice=choice)
+        await session.aclose()
+        results += [output.is_error for output in turns.outputs(session.history)]
+        results += turns.said(session.history)
+    return results
+
+
+async def shared_toolsets():
+    session = fakes.offline_session(faults := fakes.Faults())
+    shared, own = fakes.Toolset(faults), fakes.Toolset(faults, name="own")
+    task = turns.Errand(faults, "task", tools=[llm.Toolset(id="box", tools=[shared]), own])
+    faults.call("a.on_enter", lambda: task)
+    await session.start(turns.Clerk(faults, "a", tools=[shared]))
+    await settle()
+    task.complete(None)
+    await settle()
+    open_after_task = faults.still_open
+    await session.aclose()
+    return open_after_task, faults.visits("toolset.setup"), faults.visits("toolset.close")
 
 
 async def requests(kind, *paths):
