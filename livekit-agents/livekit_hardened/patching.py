@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .seams import Seams
@@ -14,6 +14,7 @@ Original = Callable[..., Any]
 """The function being wrapped, which a wrapper receives as its first argument."""
 
 _T = TypeVar("_T")
+_is_async = inspect.iscoroutinefunction
 
 
 class _Layer(NamedTuple):
@@ -41,12 +42,19 @@ class _Method:
         self._install()
 
     def _install(self) -> None:
-        function = self._body
+        """Only the outside has to look like upstream's method, so inner layers add no frames."""
+        function, notes = self._body, list[Callable[..., object]]()
         for layer in sorted(self.layers, key=lambda layer: layer.outermost):
             if layer.is_note:
-                function = _noting(function, layer.wrapper)
-            else:
-                function = _route(function, layer.wrapper, bare=layer.bare)
+                notes.insert(0, layer.wrapper)
+                continue
+            if notes:
+                function, notes = _noting(function, notes, self._name, is_async=False), []
+            function = functools.partial(layer.wrapper, function)
+        if self.layers:
+            is_async = _is_async(self._body) and not any(layer.bare for layer in self.layers)
+            outside = _noting(function, notes, self._name, is_async=is_async)
+            function = functools.wraps(self._body)(outside)
         setattr(self._owner, self._name, function)
 
 
@@ -117,7 +125,7 @@ class Patch(Seams):
             return result
 
         self.fits(owner, name, note, skip=0)
-        is_async = inspect.iscoroutinefunction(getattr(owner, name, None))
+        is_async = _is_async(getattr(owner, name, None))
         self.check(not is_async, f"{owner.__name__}.{name} is now async")
         self._add(owner, name, _Layer(wrapper, False, False))
 
@@ -177,7 +185,8 @@ def wrap_subclass(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
             return wrapper(original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
-    function = _route(_own_or_inherited(cls, name), for_this_class)
+    method = _own_or_inherited(cls, name)
+    function = _like(method, functools.partial(for_this_class, method))
     _wrapped_for.set(function, cls)
     setattr(cls, name, function)
 
@@ -188,40 +197,38 @@ def _own_or_inherited(owner: Any, name: str) -> Any:
     if name in vars(owner):
         return current
 
-    def inherited(_: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
-    return _route(current, inherited)
+    return _like(current, inherited) if _is_async(current) else functools.wraps(current)(inherited)
 
 
-def _route(original: Original, wrapper: Callable[..., Any], *, bare: bool = False) -> Any:
-    """A function with the name, signature and async nature of `original` that calls `wrapper`."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await wrapper(original, *args, **kwargs)
-
-    chosen = call_async if inspect.iscoroutinefunction(original) and not bare else call
-    return functools.wraps(original)(chosen)
+def _like(original: Original, function: Original) -> Any:
+    """Calls `function`, and has the name, signature and async nature of `original`."""
+    plain = _noting(function, (), "", is_async=_is_async(original))
+    return functools.wraps(original)(plain)
 
 
-def _noting(original: Original, note: Callable[..., object]) -> Any:
-    """Like `_route`, without its extra call: these run for every frame and event."""
+def _noting(
+    function: Original, notes: Sequence[Callable[..., object]], name: str, *, is_async: bool
+) -> Original:
+    """A real function, which can be a method, that calls the notes and then `function`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            note(*args, **kwargs)
-        except Exception:
-            log_own_error(original.__name__)
-        return original(*args, **kwargs)
+        for note in notes:
+            try:
+                note(*args, **kwargs)
+            except Exception:
+                log_own_error(name)
+        return function(*args, **kwargs)
 
+    # The loop is repeated because these run for every frame and event.
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        try:
-            note(*args, **kwargs)
-        except Exception:
-            log_own_error(original.__name__)
-        return await original(*args, **kwargs)
+        for note in notes:
+            try:
+                note(*args, **kwargs)
+            except Exception:
+                log_own_error(name)
+        return await function(*args, **kwargs)
 
-    return functools.wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
+    return call_async if is_async else call

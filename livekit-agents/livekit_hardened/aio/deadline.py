@@ -81,7 +81,8 @@ class Share:
             self._outer._inner += 1
         _enclosing.set(self)
         self._deadline._shares[self] = None
-        self.arm()
+        if self._deadline.at < math.inf or (self._outer and self._outer._at < math.inf):
+            self.arm()
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:

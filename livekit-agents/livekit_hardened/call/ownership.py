@@ -104,11 +104,6 @@ def _adopt(task: Task, adoption: _Adoption, serves: Task | None) -> None:
         log_own_error("adopting a task")
 
 
-def _inherited(role: Role) -> _Adoption | None:
-    parent = current_claim()
-    return (parent.call, role, None) if parent else None
-
-
 def _owner(frame: FrameType | None) -> Call | None:
     # The object at work comes first: one session's tool may be driving another session.
     while frame is not None and frame.f_globals.get("__name__") in _NAMES:
@@ -125,7 +120,7 @@ def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
     function = creator.f_code.co_name
     role = _ROLES.get(function, Role.BACKGROUND)
     if role is Role.SPEECH:
-        return _inherited(role)
+        return _adoption(role)
     if role is None or (call := _owner(creator)) is None:
         return None
     if task_name.startswith(_TOOL):
@@ -143,7 +138,8 @@ def _adoption(source: Role | FrameType, task_name: str | None = None) -> _Adopti
     try:
         if isinstance(source, FrameType):
             return _adoption_by(source, task_name or "")
-        return _inherited(source)
+        parent = current_claim()
+        return (parent.call, source, None) if parent else None
     except Exception:
         log_own_error("finding a task's session")
         return None
