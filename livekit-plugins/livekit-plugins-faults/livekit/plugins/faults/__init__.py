@@ -1,6 +1,8 @@
 """Offline providers for livekit-agents that hang, fail and recover on cue."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
 from livekit.agents import Plugin
 
@@ -14,6 +16,17 @@ from .toolset import Toolset
 from .tts import TTS
 from .vad import VAD
 from .virtual_time import run
+
+if TYPE_CHECKING:
+    from .driver.call import Call as Call
+else:
+
+    def __getattr__(name: str) -> object:
+        # Imported on first use, since only it needs livekit-agents-hardened.
+        if name == "Call":
+            return importlib.import_module(".driver.call", __name__).Call
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __version__ = "0.2.0"
 

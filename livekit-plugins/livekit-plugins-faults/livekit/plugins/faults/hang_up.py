@@ -3,25 +3,48 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from livekit.agents import NOT_GIVEN, Agent, AgentSession
+from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm
 
-from livekit_hardened import CloseReport, close_report
-from livekit_hardened.aio import stacks
+from livekit_hardened import CloseReport
 
+from .driver.call import Call
+from .driver.stand_ins import StandIns
+from .driver.work import HOOKS
 from .llm import ToolCall
 from .script import Faults
-from .session import offline_session
+from .session import session_options
 from .virtual_time import run
 
 AgentSource = Agent | Callable[[], Agent]
-_Approach = Callable[[AgentSession[Any], Agent, asyncio.Event], Awaitable[None]]
+_Approach = Callable[[Call], Awaitable[object]]
 
-_HOOKS = ("on_enter", "on_user_turn_completed", "on_exit")
 _LONG_REPLY = " ".join(["word"] * 100)
-_PATIENCE = 120.0  # for each stage; longer than any close at the default budgets
+
+
+class _AgentCall(Call):
+    """Its session has exactly the options given, and nothing else in the process is replaced."""
+
+    _stock_reply = "Hello."
+
+    def _build(self, stand_ins: StandIns) -> tuple[AgentSession[Any], Agent]:
+        options = {"llm": stand_ins.make(llm.LLM)} | self._options
+        session: AgentSession[Any] = AgentSession(**session_options(self.faults, (), options))
+        _keep_offline(session)
+        return session, self._make_agent()
+
+    def _hang_up_soon(self, moment: str) -> None:
+        # All that takes no time happens first.
+        asyncio.get_running_loop().call_later(0.001, self._hang_up_at, moment)
+
+    def _busy_work(self) -> list[Any]:
+        """An `on_enter` that is still at work does not hold up the test's one turn."""
+        return super()._busy_work() if self._hang_up_cues else []
+
+    def _note_unasked(self, why: str = "") -> None:
+        """The test scripts no replies, and its own `llm` may not want ours."""
 
 
 class HangUp:
@@ -38,7 +61,7 @@ class HangUp:
         self.grace = 5.0
         """Seconds after the close within which the application's own tasks must have ended."""
         self.virtual_time = True
-        """Turn this off if the agent uses sockets or child processes."""
+        """Skip ahead whenever only a timer can end a wait."""
 
     def during_tool(
         self,
@@ -49,101 +72,100 @@ class HangUp:
     ) -> CloseReport:
         """The model calls the tool, and the caller hangs up at the tool's first wait."""
         __tracebackhide__ = True
-        replies: list[str | ToolCall] = []
 
-        async def approach(session: AgentSession[Any], agent: Agent, there: asyncio.Event) -> None:
-            def on_item(item: Any) -> None:
-                if item.type == "function_call" and item.name == name:
-                    there.set()
+        async def approach(call: Call) -> None:
+            call.hang_up_at(f"tool {name}")
+            call.script(ToolCall(name, arguments or {}))
+            call.session.generate_reply(user_input="Go ahead.")
 
-            await _start_and_greet(session, agent)
-            replies.append(ToolCall(name, arguments or {}))
-            session.generate_reply(user_input="Go ahead.")._add_item_added_callback(on_item)
-
-        return self._call(agent, f"tool {name!r}", approach, replies, options)
+        return self._call(agent, f"tool {name!r}", approach, options)
 
     def during_hook(self, agent: AgentSource, name: str, **options: Any) -> CloseReport:
         """The caller hangs up at the hook's first wait. For `on_exit`, the hang-up runs it."""
         __tracebackhide__ = True
-        if name not in _HOOKS:
-            raise ValueError(f"unknown hook {name!r}: choose from {', '.join(_HOOKS)}")
+        if name not in HOOKS:
+            raise ValueError(f"unknown hook {name!r}: choose from {', '.join(HOOKS)}")
 
-        async def approach(session: AgentSession[Any], agent: Agent, there: asyncio.Event) -> None:
-            hook = getattr(agent, name)
-
-            async def announced(*args: Any, **kwargs: Any) -> None:
-                there.set()
-                await hook(*args, **kwargs)
-
-            setattr(agent, name, announced)
-            if name == "on_enter":
-                await session.start(agent)
-                return
-            await _start_and_greet(session, agent)
+        async def approach(call: Call) -> None:
             if name == "on_exit":
-                there.set()
+                await call.hang_up()
             else:
-                session.input.audio.say("Hello.")  # type: ignore[union-attr]
+                call.hang_up_at(name)
+                await call.say("Hello.")
 
-        return self._call(agent, f"hook {name}", approach, [], options)
+        return self._call(agent, f"hook {name}", None if name == "on_enter" else approach, options)
 
     def during_reply(self, agent: AgentSource, **options: Any) -> CloseReport:
         """The caller hangs up as a long reply starts to play."""
         __tracebackhide__ = True
-        replies: list[str | ToolCall] = []
 
-        async def approach(session: AgentSession[Any], agent: Agent, there: asyncio.Event) -> None:
-            await _start_and_greet(session, agent)
-            session.on(
-                "agent_state_changed", lambda e: there.set() if e.new_state == "speaking" else None
+        async def approach(call: Call) -> None:
+            call.hang_up_at("speaking")
+            call.script(_LONG_REPLY)
+            call.session.generate_reply(user_input="Tell me more.")
+
+        return self._call(agent, "a reply", approach, options)
+
+    def _call(
+        self, agent: AgentSource, moment: str, approach: _Approach | None, options: dict[str, Any]
+    ) -> CloseReport:
+        """With no `approach`, the moment is the first agent's `on_enter`."""
+        __tracebackhide__ = True
+        if _loop_is_running():
+            raise RuntimeError(
+                "hang_up runs its own event loop, so it needs a plain `def` test. In an async "
+                "test, use `async with livekit.plugins.faults.Call(agent) as call` and "
+                "`call.hang_up_at(moment)`."
             )
-            replies.append(_LONG_REPLY)
-            session.generate_reply(user_input="Tell me more.")
+        call = _AgentCall(
+            agent,
+            session_options=options,
+            allow=[""],  # the verdict is ours
+            grace=self.grace,
+            virtual_time=self.virtual_time,
+            network=True,
+        )
+        call.faults = self.faults
+        if approach is None:
+            call.hang_up_at("on_enter")
 
-        return self._call(agent, "a reply", approach, replies, options)
+        async def hold() -> None:
+            async with call:
+                if approach is not None and not any(call._start_failure()):
+                    await approach(call)
+                    await call.wait()
+
+        run(hold(), virtual_time=False)  # the call has its own clock
+        report = call.close_report
+        problems = dict.fromkeys(self._problems(call, moment, report))
+        if report is None or problems:
+            lines = "\n  ".join([*problems, *call._notes()])
+            cause = next((problem.cause for problem in call._problems if problem.cause), None)
+            raise AssertionError(f"hanging up during {moment}:\n  {lines}\n{report or ''}") from cause
+        return report
+
+    def _problems(self, call: Call, moment: str, report: CloseReport | None) -> Iterator[str]:
+        if report is None:
+            yield "no close report: is the teardown fix active?"
+        elif not report.complete or self._is_bad(report):
+            yield "the close was degraded"
+        came = all(cue.came for cue in call._hang_up_cues)
+        if moment == "hook on_exit":
+            came = any("on_exit" in work.aliases for work in call._watch.works)
+        if not came:
+            yield f"the call never reached {moment}"
+        yield from (problem.text for problem in call._start_failure())
+        for problem in call._problems:
+            if problem.kind == "leaked":
+                yield problem.text if "left open" in problem.text else f"leaked {problem.text}"
+            elif problem.kind == "script" and "never reached" not in problem.text:
+                yield problem.text
+            elif problem.text.startswith("aclose()") or (problem.kind == "error" and not came):
+                yield problem.text
 
     def _is_bad(self, report: CloseReport) -> bool:
         failed = any(step.outcome == "failed" for step in report.steps)
         return failed or (report.degraded and not self.allow_forced)
-
-    def _call(
-        self,
-        source: AgentSource,
-        moment: str,
-        approach: _Approach,
-        replies: list[str | ToolCall],
-        options: dict[str, Any],
-    ) -> CloseReport:
-        __tracebackhide__ = True
-
-        async def call() -> tuple[CloseReport | None, list[str]]:
-            tasks_before = asyncio.all_tasks()
-            script = iter(lambda: replies.pop() if replies else "Hello.", None)
-            session = offline_session(self.faults, script, **options)
-            _keep_offline(session)
-            there = asyncio.Event()
-            await approach(session, source if isinstance(source, Agent) else source(), there)
-            problems = [] if await _ends(there.wait()) else [f"the call never reached {moment}"]
-            await asyncio.sleep(0.001)  # the tool or hook runs up to its first wait
-            if not await _ends(session.aclose()):
-                problems.append(f"aclose() did not return within {_PATIENCE:g} s")
-            await _ends(_late_work(session))
-            if left := asyncio.all_tasks() - tasks_before:
-                await asyncio.wait(left, timeout=self.grace)
-            problems += sorted(map(_describe, asyncio.all_tasks() - tasks_before))
-            problems += [f"left open: {name}" for name in self.faults.still_open]
-            self.faults.recover()
-            return close_report(session), problems
-
-        report, problems = run(call(), virtual_time=self.virtual_time)
-        if report is None:
-            problems.insert(0, "no close report: is the teardown fix active?")
-        elif not report.complete or self._is_bad(report):
-            problems.insert(0, "the close was degraded")
-        if report is None or problems:
-            lines = "\n  ".join(problems)
-            raise AssertionError(f"hanging up during {moment}:\n  {lines}\n{report or ''}")
-        return report
 
 
 def _keep_offline(session: Any) -> None:
@@ -158,28 +180,9 @@ def _keep_offline(session: Any) -> None:
     session._update_activity = without_own_models
 
 
-async def _start_and_greet(session: AgentSession[Any], agent: Agent) -> None:
-    await session.start(agent)
-    await asyncio.sleep(0.01)  # on_enter begins its greeting, if it has one
-    if speech := session.current_speech:
-        await _ends(speech.wait_for_playout())
-
-
-async def _late_work(session: AgentSession[Any]) -> None:
-    while (report := close_report(session)) and any(s.outcome == "running" for s in report.steps):
-        await asyncio.sleep(0.1)
-
-
-async def _ends(work: Awaitable[object]) -> bool:
-    task = asyncio.ensure_future(work)
-    await asyncio.wait([task], timeout=_PATIENCE)
-    if task.cancel():
-        await asyncio.wait([task], timeout=0.01)
+def _loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
         return False
-    task.result()
     return True
-
-
-def _describe(task: asyncio.Task[Any]) -> str:
-    name = getattr(task.get_coro(), "__qualname__", task.get_name())
-    return f"leaked task {name}, waiting at {stacks.waiting_at(task)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,11 @@ class LLM(llm.LLM[Any]):
         self._faults.passes(f"{self.label}.open")
         return LLMStream(self, chat_ctx, tools or [], conn_options)
 
+    async def _answer(
+        self, chat_ctx: llm.ChatContext, tools: Sequence[llm.Tool]
+    ) -> Sequence[str | ToolCall]:
+        return [next(self._replies, DEFAULT_REPLY)]
+
 
 class LLMStream(llm.LLMStream):
     def __init__(
@@ -59,13 +64,14 @@ class LLMStream(llm.LLMStream):
     ) -> None:
         super().__init__(provider, chat_ctx=chat_ctx, tools=tools, conn_options=conn_options)
         self._handle = Handle(provider._faults, provider.label)
-        self._replies = provider._replies
+        self._provider = provider
 
     async def _run(self) -> None:
         await self._handle.at("request")
         request_id = utils.shortuuid()
         try:
-            for delta in _deltas(next(self._replies, DEFAULT_REPLY)):
+            parts = await self._provider._answer(self.chat_ctx, self.tools)
+            for delta in [delta for part in parts for delta in _deltas(part)]:
                 self._event_ch.send_nowait(llm.ChatChunk(id=request_id, delta=delta))
                 await self._handle.at("chunk")
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from livekit import rtc
@@ -64,6 +64,11 @@ class RealtimeModel(llm.RealtimeModel):
     async def aclose(self) -> None:
         """The model itself holds nothing."""
 
+    async def _answer(
+        self, chat_ctx: llm.ChatContext, tools: Sequence[llm.Tool]
+    ) -> Sequence[str | ToolCall]:
+        return [next(self._replies, DEFAULT_REPLY)]
+
 
 class RealtimeSession(llm.RealtimeSession[Any]):
     def __init__(self, model: RealtimeModel) -> None:
@@ -107,20 +112,20 @@ class RealtimeSession(llm.RealtimeSession[Any]):
 
     async def _reply(self) -> llm.GenerationCreatedEvent:
         await self._handle.at("reply")
-        reply = next(self._model._replies, DEFAULT_REPLY)
         messages, calls = [], []
-        if isinstance(reply, str):
-            modalities: asyncio.Future[list[Literal["text", "audio"]]] = asyncio.Future()
-            modalities.set_result(["text", "audio"])
-            item = self._chat_ctx.add_message(role="assistant", content=reply)
-            messages.append(
-                llm.MessageGeneration(item.id, _stream([reply]), self._speak(reply), modalities)
-            )
-        else:
-            arguments = json.dumps(dict(reply.arguments))
-            calls.append(
-                llm.FunctionCall(call_id=utils.shortuuid(), name=reply.name, arguments=arguments)
-            )
+        for reply in await self._model._answer(self._chat_ctx.copy(), self._tools.flatten()):
+            if isinstance(reply, str):
+                modalities: asyncio.Future[list[Literal["text", "audio"]]] = asyncio.Future()
+                modalities.set_result(["text", "audio"])
+                item = self._chat_ctx.add_message(role="assistant", content=reply)
+                messages.append(
+                    llm.MessageGeneration(item.id, _stream([reply]), self._speak(reply), modalities)
+                )
+            else:
+                arguments = json.dumps(dict(reply.arguments))
+                calls.append(
+                    llm.FunctionCall(call_id=utils.shortuuid(), name=reply.name, arguments=arguments)
+                )
         return llm.GenerationCreatedEvent(_stream(messages), _stream(calls), user_initiated=True)
 
     async def _speak(self, text: str) -> AsyncIterator[rtc.AudioFrame]:

@@ -36,6 +36,8 @@ class Faults:
         self._script: dict[str, list[_Fault]] = {}
         self._visits: Counter[str] = Counter()
         self._visited = asyncio.Event()
+        self._unvisited: set[str] = set()
+        self._on_visit: Callable[[str], None] | None = None
 
     def hang(self, point: str, *, times: int | None = None) -> None:
         """Wait at `point` until cancelled or recovered."""
@@ -105,12 +107,22 @@ class Faults:
         """A provider's name for each of its streams, sessions or toolsets that is open now."""
         return sorted((self.opened - self.closed).elements())
 
+    @property
+    def unvisited(self) -> list[str]:
+        """The points that were scripted and have not been visited since."""
+        return sorted(self._unvisited)
+
     def _add(self, point: str, fault: _Fault) -> None:
+        if fault.times != 0:
+            self._unvisited.add(point)
         self._script.setdefault(point, []).append(fault)
 
     def _visit(self, point: str) -> _Fault | None:
         self._visits[point] += 1
         self._visited.set()
+        self._unvisited.discard(point)
+        if self._on_visit is not None:
+            self._on_visit(point)
         if point not in self._script or (fault := self._script[point][-1]).times == 0:
             return None
         if fault.times is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from livekit.agents import AgentSession
@@ -19,6 +19,15 @@ def offline_session(
     faults: Faults, replies: Iterable[str | ToolCall] = (), **options: Any
 ) -> AgentSession[Any]:
     """A session on this plugin's providers and audio. `options` go to `AgentSession`."""
+    session: AgentSession[Any] = AgentSession(**session_options(faults, replies, options))
+    session.input.audio = AudioInput(faults)
+    session.output.audio = AudioOutput(faults)
+    return session
+
+
+def session_options(
+    faults: Faults, replies: Iterable[str | ToolCall], options: Mapping[str, Any]
+) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "stt": STT(faults),
         "vad": VAD(faults),
@@ -32,8 +41,5 @@ def offline_session(
             "preemptive_generation": {"enabled": False},  # it would use up scripted replies
         },
     }
-    options["turn_handling"] = defaults["turn_handling"] | options.get("turn_handling", {})
-    session: AgentSession[Any] = AgentSession(**(defaults | options))
-    session.input.audio = AudioInput(faults)
-    session.output.audio = AudioOutput(faults)
-    return session
+    turn_handling = defaults["turn_handling"] | options.get("turn_handling", {})
+    return {**defaults, **options, "turn_handling": turn_handling}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from livekit import rtc
 from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, APIConnectOptions, tts, utils
 
 from .audio import tone
@@ -44,6 +45,9 @@ class TTS(tts.TTS[Any]):
         self._faults.passes(f"{self.label}.open")
         return TTSStream(self, conn_options)
 
+    def _sound(self, word: str) -> rtc.AudioFrame:
+        return tone(self.sample_rate, self.num_channels)
+
     async def _speak(self, path: str, text: str, emitter: tts.AudioEmitter) -> None:
         self.requests.append((path, text))
         await self._faults.at(f"{self.label}.{path}")
@@ -57,8 +61,8 @@ class TTS(tts.TTS[Any]):
         if path == "stream":
             emitter.start_segment(segment_id=utils.shortuuid())
         try:
-            for _ in text.split():
-                emitter.push(tone(self.sample_rate, self.num_channels).data.tobytes())
+            for word in text.split():
+                emitter.push(self._sound(word).data.tobytes())
                 await self._faults.at(f"{self.label}.frame")
         finally:
             await self._faults.at(f"{self.label}.disconnect")

@@ -1,0 +1,1 @@
+"""Holds a whole call with an application, offline. `Call` is its only public name."""

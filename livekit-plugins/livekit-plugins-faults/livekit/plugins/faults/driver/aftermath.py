@@ -1,0 +1,69 @@
+"""What a call that has ended has left behind."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from livekit.agents import AgentSession, ChatContext
+
+from livekit_hardened import close_report
+from livekit_hardened.aio import stacks
+
+from ..script import Faults
+from .problems import Problem, choices
+
+# Upstream's own stages, which go wrong because a step inside them did.
+_STAGES = ("close ", "drain ", "stop ")
+
+
+async def late_work(session: AgentSession[Any]) -> None:
+    while (report := close_report(session)) and any(s.outcome == "running" for s in report.steps):
+        await asyncio.sleep(0.1)
+
+
+def of_close(session: AgentSession[Any], followed: Collection[str]) -> Iterator[Problem]:
+    """How the tools and hooks in `followed` ended is reported elsewhere."""
+    if (report := close_report(session)) is None:
+        return
+    steps = [step for step in report.steps if not step.name.startswith(_STAGES)]
+    if report.forced:
+        late = [f"{s.name} at {s.location}" for s in steps if s.location and s.outcome != "failed"]
+        waiting = f", waiting for {' and '.join(late)}" if late else ""
+        yield Problem("slow", f"the close ran out of drain{waiting}")
+    wrong = [step for step in report.steps if step.outcome not in ("ok", "running")]
+    for step in [step for step in wrong if step in steps] or wrong:
+        if step.name not in followed:
+            error = f" ({step.error})" if step.error else ""
+            place = f" at {step.location}" if step.location else ""
+            yield Problem("error", f"in the close, {step.name}: {step.outcome}{error}{place}")
+
+
+def leaked_tasks(tasks: Collection[asyncio.Task[Any]]) -> Iterator[Problem]:
+    """Upstream's own share a line: one stuck tool holds up a dozen of them."""
+    own = [task for task in tasks if stacks.component(stacks.of_task(task))]
+    for text in sorted(map(describe, own)):
+        yield Problem("leaked", text)
+    if others := sorted({stacks.name_of(task) for task in tasks if task not in own}):
+        yield Problem("leaked", f"tasks of livekit-agents: {', '.join(others)}")
+
+
+def describe(task: asyncio.Task[Any]) -> str:
+    name = getattr(task.get_coro(), "__qualname__", None) or stacks.name_of(task)
+    return f"task {name}, waiting at {stacks.waiting_at(task)}"
+
+
+def unvisited_points(faults: Faults) -> Iterator[Problem]:
+    for point in faults.unvisited:
+        if faults.visits(point):
+            advice = "every visit came before it was scripted"
+        else:
+            advice = choices(point, sorted(faults._visits))
+        yield Problem("script", f"the scripted point {point!r} was never visited; {advice}")
+    faults._unvisited.clear()
+
+
+def callers_words(history: ChatContext) -> str:
+    messages = [item for item in history.items if item.type == "message"]
+    return " ".join(item.text_content or "" for item in messages if item.role == "user")
