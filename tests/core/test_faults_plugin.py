@@ -67,3 +67,12 @@ async def test_a_conversation_is_held_and_recorded(faults, kind):
 def test_run_gives_up_on_a_wait_that_never_ends():
     with pytest.raises(TimeoutError):
         run(asyncio.Event().wait(), timeout=60)
+
+
+def test_a_point_is_unvisited_until_a_visit_follows_its_script(faults):
+    faults.passes("x")
+    faults.go_silent("x")
+    faults.go_silent("y", times=0)
+    assert faults.unvisited == ["x"]
+    faults.passes("x")
+    assert faults.unvisited == []

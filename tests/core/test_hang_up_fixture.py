@@ -65,3 +65,51 @@ def test_an_agents_own_models_are_not_used(hang_up):
     online = Faults()
     hang_up.during_reply(Stuck(llm=LLM(online)), userdata={})
     assert (online.visits("llm.open"), hang_up.faults.visits("llm.open")) == (0, 1)
+
+
+class Booking(Receptionist):
+    @function_tool
+    async def cancel(self, day: str = "today"):
+        """Cancel a booking."""
+        self.bookings.remove(day)
+        await asyncio.sleep(1)
+
+    @function_tool
+    async def hours(self):
+        """Give the opening hours."""
+        return "Until ten."
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "cause"),
+    [
+        ("book", {"dya": "Monday"}, "tool 'book' has no argument 'dya'"),
+        ("book", {}, "tool 'book' refused its arguments"),
+        ("cancel", {"dya": "Monday"}, "tool 'cancel' has no argument 'dya'"),
+        ("cancel", {}, r"raised ValueError.* before its first wait, at .*fixture.py:\d+ in cancel"),
+    ],
+)
+def test_a_tool_that_never_got_to_work_fails(hang_up, tool, arguments, cause):
+    with pytest.raises(AssertionError, match=cause):
+        hang_up.during_tool(Booking, tool, arguments)
+
+
+def test_a_tool_that_has_no_need_to_wait_passes(hang_up):
+    assert hang_up.during_tool(Booking, "hours").complete
+
+
+@pytest.mark.parametrize("hook", ["on_enter", "on_user_turn_completed"])
+def test_a_hook_that_raised_before_its_first_wait_fails(hang_up, hook):
+    async def fail(*_, **__):
+        raise KeyError
+
+    with pytest.raises(AssertionError, match=rf"Failing.{hook} raised KeyError.. before its first"):
+        hang_up.during_hook(type("Failing", (Stuck,), {hook: fail}), hook)
+
+
+def test_a_scripted_point_must_be_visited(hang_up):
+    hang_up.faults.hang("stt.clsoe")
+    with pytest.raises(AssertionError, match=r"'stt.clsoe' was never .* did you mean 'stt.close'"):
+        hang_up.during_reply(Receptionist)
+    hang_up.faults.delay("stt.close", 1)
+    assert hang_up.during_reply(Receptionist).complete

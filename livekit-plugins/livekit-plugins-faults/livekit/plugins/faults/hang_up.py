@@ -10,9 +10,12 @@ from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm
 
 from livekit_hardened import CloseReport
 
+from .driver.aftermath import unvisited_points
 from .driver.call import Call
+from .driver.patches import Patches
+from .driver.stage import Options, Stage
 from .driver.stand_ins import StandIns
-from .driver.work import HOOKS
+from .driver.work import HOOKS, Work
 from .llm import ToolCall
 from .script import Faults
 from .session import session_options
@@ -24,27 +27,27 @@ _Approach = Callable[[Call], Awaitable[object]]
 _LONG_REPLY = " ".join(["word"] * 100)
 
 
-class _AgentCall(Call):
+class _Stage(Stage):
     """Its session has exactly the options given, and nothing else in the process is replaced."""
 
-    _stock_reply = "Hello."
+    stock_reply = "Hello."
+    fails_early = False
 
-    def _build(self, stand_ins: StandIns) -> tuple[AgentSession[Any], Agent]:
-        options = {"llm": stand_ins.make(llm.LLM)} | self._options
+    def _build_session(
+        self, stand_ins: StandIns, patches: Patches
+    ) -> tuple[AgentSession[Any], Agent]:
+        options = {"llm": stand_ins.make(llm.LLM), **self.options.session_options}
         session: AgentSession[Any] = AgentSession(**session_options(self.faults, (), options))
         _keep_offline(session)
         return session, self._make_agent()
 
     def _hang_up_soon(self, moment: str) -> None:
         # All that takes no time happens first.
-        asyncio.get_running_loop().call_later(0.001, self._hang_up_at, moment)
+        asyncio.get_running_loop().call_later(0.001, self._cut_short, moment)
 
-    def _busy_work(self) -> list[Any]:
+    def busy_work(self) -> list[Work]:
         """An `on_enter` that is still at work does not hold up the test's one turn."""
-        return super()._busy_work() if self._hang_up_cues else []
-
-    def _note_unasked(self, why: str = "") -> None:
-        """The test scripts no replies, and its own `llm` may not want ours."""
+        return super().busy_work() if self.hang_up_cues else []
 
 
 class HangUp:
@@ -117,51 +120,47 @@ class HangUp:
                 "test, use `async with livekit.plugins.faults.Call(agent) as call` and "
                 "`call.hang_up_at(moment)`."
             )
-        call = _AgentCall(
-            agent,
-            session_options=options,
-            allow=[""],  # the verdict is ours
-            grace=self.grace,
-            virtual_time=self.virtual_time,
-            network=True,
-        )
-        call.faults = self.faults
+        settings = Options(self.grace, self.virtual_time, network=True, session_options=options)
+        stage = _Stage(agent, settings, self.faults)
+        call = Call._on(stage)
         if approach is None:
             call.hang_up_at("on_enter")
 
         async def hold() -> None:
-            async with call:
-                if approach is not None and not any(call._start_failure()):
+            await call.__aenter__()
+            try:
+                if approach is not None and not any(stage.start_failure()):
                     await approach(call)
-                    await call.wait()
+                    await stage.settle()
+            finally:
+                await stage.stop()
 
-        run(hold(), virtual_time=False)  # the call has its own clock
+        run(hold(), virtual_time=False)  # the stage has its own clock
         report = call.close_report
-        problems = dict.fromkeys(self._problems(call, moment, report))
+        problems = dict.fromkeys(self._problems(stage, moment, report))
         if report is None or problems:
-            lines = "\n  ".join([*problems, *call._notes()])
-            cause = next((problem.cause for problem in call._problems if problem.cause), None)
-            raise AssertionError(f"hanging up during {moment}:\n  {lines}\n{report or ''}") from cause
+            lines = "\n  ".join([*problems, *stage.notes()])
+            message = f"hanging up during {moment}:\n  {lines}\n{report or ''}"
+            raise AssertionError(message) from stage.problems.cause
         return report
 
-    def _problems(self, call: Call, moment: str, report: CloseReport | None) -> Iterator[str]:
+    def _problems(self, stage: Stage, moment: str, report: CloseReport | None) -> Iterator[str]:
+        """The close report judges the tools and hooks, so their errors only explain a miss."""
         if report is None:
             yield "no close report: is the teardown fix active?"
         elif not report.complete or self._is_bad(report):
             yield "the close was degraded"
-        came = all(cue.came for cue in call._hang_up_cues)
+        came = all(cue.came for cue in stage.hang_up_cues)
         if moment == "hook on_exit":
-            came = any("on_exit" in work.aliases for work in call._watch.works)
+            came = any("on_exit" in work.moments for work in stage.watch.works)
         if not came:
             yield f"the call never reached {moment}"
-        yield from (problem.text for problem in call._start_failure())
-        for problem in call._problems:
+        for problem in (*stage.problems.found, *unvisited_points(self.faults)):
             if problem.kind == "leaked":
-                yield problem.text if "left open" in problem.text else f"leaked {problem.text}"
-            elif problem.kind == "script" and "never reached" not in problem.text:
+                yield problem.text if problem.text.startswith("left") else f"leaked {problem.text}"
+            elif problem.kind == "script" or not came or problem.text.startswith("aclose()"):
                 yield problem.text
-            elif problem.text.startswith("aclose()") or (problem.kind == "error" and not came):
-                yield problem.text
+        yield from (problem.text for problem in stage.start_failure())
 
     def _is_bad(self, report: CloseReport) -> bool:
         failed = any(step.outcome == "failed" for step in report.steps)

@@ -124,7 +124,9 @@ class RealtimeSession(llm.RealtimeSession[Any]):
             else:
                 arguments = json.dumps(dict(reply.arguments))
                 calls.append(
-                    llm.FunctionCall(call_id=utils.shortuuid(), name=reply.name, arguments=arguments)
+                    llm.FunctionCall(
+                        call_id=utils.shortuuid(), name=reply.name, arguments=arguments
+                    )
                 )
         return llm.GenerationCreatedEvent(_stream(messages), _stream(calls), user_initiated=True)
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from livekit.agents import AgentSession, ChatContext
+from livekit.agents import AgentSession
 
 from livekit_hardened import close_report
 from livekit_hardened.aio import stacks
@@ -42,16 +42,26 @@ def of_close(session: AgentSession[Any], followed: Collection[str]) -> Iterator[
 
 def leaked_tasks(tasks: Collection[asyncio.Task[Any]]) -> Iterator[Problem]:
     """Upstream's own share a line: one stuck tool holds up a dozen of them."""
-    own = [task for task in tasks if stacks.component(stacks.of_task(task))]
-    for text in sorted(map(describe, own)):
+    own = [task for task in tasks if not _is_upstreams(task)]
+    for text in sorted(map(_describe, own)):
         yield Problem("leaked", text)
-    if others := sorted({stacks.name_of(task) for task in tasks if task not in own}):
+    if others := sorted({_name(task) for task in tasks if task not in own}):
         yield Problem("leaked", f"tasks of livekit-agents: {', '.join(others)}")
 
 
-def describe(task: asyncio.Task[Any]) -> str:
-    name = getattr(task.get_coro(), "__qualname__", None) or stacks.name_of(task)
-    return f"task {name}, waiting at {stacks.waiting_at(task)}"
+def _is_upstreams(task: asyncio.Task[Any]) -> bool:
+    frames = stacks.of_task(task)
+    in_upstream = any(frame.module.startswith("livekit") for frame in frames)
+    return in_upstream and not stacks.component(frames)
+
+
+def _name(task: asyncio.Task[Any]) -> str:
+    return getattr(task.get_coro(), "__qualname__", None) or stacks.name_of(task)
+
+
+def _describe(task: asyncio.Task[Any]) -> str:
+    place = stacks.waiting_at(task)
+    return f"task {_name(task)}" + (f", waiting at {place}" if place else "")
 
 
 def unvisited_points(faults: Faults) -> Iterator[Problem]:
@@ -62,8 +72,3 @@ def unvisited_points(faults: Faults) -> Iterator[Problem]:
             advice = choices(point, sorted(faults._visits))
         yield Problem("script", f"the scripted point {point!r} was never visited; {advice}")
     faults._unvisited.clear()
-
-
-def callers_words(history: ChatContext) -> str:
-    messages = [item for item in history.items if item.type == "message"]
-    return " ".join(item.text_content or "" for item in messages if item.role == "user")

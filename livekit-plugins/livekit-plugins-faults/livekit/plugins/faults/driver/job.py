@@ -87,6 +87,11 @@ class Job:
         self._messages.send_nowait(request)
         return asyncio.create_task(runner.entrypoint(self._messages))
 
+    @property
+    def has_left_the_room(self) -> bool:
+        context = self.context
+        return context is not None and context._connected and not context.room.isconnected()
+
     def lend_context(self, patches: Patches) -> None:
         """So that a tool that the test starts, with `session.run()`, finds the job too."""
         for variable, value in self._variables.items():

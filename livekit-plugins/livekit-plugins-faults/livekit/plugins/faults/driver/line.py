@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from livekit import rtc
-from livekit.agents import AgentSession, CloseEvent
+from livekit.agents import AgentSession, CloseEvent, UserInputTranscribedEvent
 from livekit.agents.voice import io
 
 from ..audio import FRAME_SECONDS, AudioInput, AudioOutput, tone, words_in
@@ -102,7 +102,9 @@ class Line:
         self.microphone = Microphone(faults, name=f"audio_input{suffix}")
         self.speaker = Speaker(faults, f"audio_output{suffix}", self._deliver)
         self._heard = heard
+        self.transcribed: list[str] = []
         session.on("close", self._on_close)
+        session.on("user_input_transcribed", self._on_transcript)
 
     def attach(self, *, audio_input: bool = True, audio_output: bool = True) -> None:
         if audio_input:
@@ -130,6 +132,10 @@ class Line:
     def _deliver(self, words: str) -> None:
         for identity in self.listeners() if words else ():
             self._heard.setdefault(identity, []).append(words)
+
+    def _on_transcript(self, event: UserInputTranscribedEvent) -> None:
+        if event.is_final:
+            self.transcribed.append(event.transcript)
 
     def _on_close(self, event: CloseEvent) -> None:
         self.close_event = event

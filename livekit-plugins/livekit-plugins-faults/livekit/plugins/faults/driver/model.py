@@ -42,7 +42,17 @@ class Model:
     async def answer(
         self, chat_ctx: llm.ChatContext, tools: Sequence[llm.Tool]
     ) -> list[str | ToolCall]:
+        parts = self._choose(chat_ctx, tools)
         await asyncio.sleep(THINKING_SECONDS)
+        return parts
+
+    def note_unasked(self, why: str = "") -> None:
+        if self.unasked:
+            replies = ", ".join(map(repr, self.unasked))
+            self.unasked.clear()
+            self._report(Problem("script", f"the model was never asked for {replies}{why}"))
+
+    def _choose(self, chat_ctx: llm.ChatContext, tools: Sequence[llm.Tool]) -> list[str | ToolCall]:
         # A retry, a backup or a health probe repeats a request, and must not use up a reply.
         for earlier in self._answered:
             if earlier.chat_ctx is chat_ctx and earlier.length == len(chat_ctx.items):

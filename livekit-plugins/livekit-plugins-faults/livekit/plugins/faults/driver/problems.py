@@ -26,3 +26,24 @@ def choices(wanted: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(wanted, names, n=1, cutoff=0.8):
         return f"did you mean {close[0]!r}?"
     return f"there were only: {', '.join(names)}" if names else "there were none"
+
+
+class Problems:
+    """Those of one call, each once, in the order that they were found."""
+
+    def __init__(self, allow: Iterable[str]) -> None:
+        self.found: dict[Problem, None] = {}
+        self._allow = list(allow)
+
+    def add(self, *problems: Problem) -> None:
+        self.found.update(dict.fromkeys(problems))
+
+    def unallowed(self, kind: Kind | None = None) -> list[Problem]:
+        """A mistake in the script comes first, since it may explain the others."""
+        problems = [problem for problem in self.found if kind in (None, problem.kind)]
+        problems.sort(key=lambda problem: problem.kind != "script")
+        return [p for p in problems if not any(text in str(p) for text in self._allow)]
+
+    @property
+    def cause(self) -> BaseException | None:
+        return next((problem.cause for problem in self.unallowed() if problem.cause), None)

@@ -196,7 +196,8 @@ class Server:
         elif method == "TransferSIPParticipant":
             self.remove(request.participant_identity)
         elif method == "MoveParticipant":
-            if person := self.remove(request.identity, rtc.DisconnectReason.MIGRATION):
+            person = self.remove(request.identity, rtc.DisconnectReason.MIGRATION)
+            if person is not None:
                 self._join(request.destination_room, person)
 
 

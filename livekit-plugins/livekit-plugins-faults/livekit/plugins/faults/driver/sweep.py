@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
-from .aftermath import callers_words
 from .problems import Problem
+from .stage import Stage
+from .work import Work
 
 if TYPE_CHECKING:
     from .call import Call
@@ -18,35 +20,68 @@ Step = Callable[["Call"], object]
 END = "the end of the script"
 
 
+class _Replay(Stage):
+    """Its script has been seen to work, and is cut short. Its first cue is the sweep's."""
+
+    fails_early = False
+
+    def note_unused_script(self) -> None:
+        self.problems.add(*self._missed(self.hang_up_cues[:1]))
+
+    def _note_early_error(self, work: Work, error: BaseException) -> None:
+        """The whole call has shown whether that error is expected."""
+
+
 async def sweep(
-    new_call: Callable[[], Call], script: Script, before: Step | None, check: Step | None
+    new_call: Callable[[type[Stage]], Call], script: Script, before: Step | None, check: Step | None
 ) -> dict[str, Call]:
     __tracebackhide__ = True
-    whole = new_call()
+    whole = new_call(Stage)
     await _take(before, whole)
-    await whole._hold(script, rehearsed=False)
-    whole._raise_if_any("script")
-    calls = {END: whole}
-    found = {END: await _problems_of(whole, check)}
-    for moment in whole.moments:
-        call = calls[moment] = new_call()
-        await _take(before, call)
-        call.hang_up_at(moment)
-        await call._hold(script, rehearsed=True)
-        call._expect_in_history(callers_words(whole.history))
-        found[moment] = await _problems_of(call, check)
+    await _hold(whole, script)
+    if whole._stage.problems.unallowed("script"):
+        whole._raise_if_any()
+    await _check(check, whole)
 
-    moments_of: dict[Problem, list[str]] = {}
-    for moment in [*whole.moments, END]:
-        for problem in found[moment]:
-            moments_of.setdefault(problem, []).append(moment)
-    if not moments_of:
-        return calls
-    lines = [f"hanging up went wrong at {sum(map(bool, found.values()))} of {len(found)} moments:"]
-    for problem, moments in moments_of.items():
-        where = "every moment" if len(moments) == len(found) else ", ".join(map(repr, moments))
-        lines += [f"  {problem}", f"    at {where}"]
-    raise AssertionError("\n".join(lines))
+    calls = {}
+    for moment in whole.moments:
+        call = calls[moment] = new_call(_Replay)
+        call.hang_up_at(moment)
+        await _take(before, call)
+        await _hold(call, script)
+        call._stage.problems.add(*_lost_words(call, whole))
+        await _check(check, call)
+    calls[END] = whole
+    if lines := list(_describe(calls)):
+        raise AssertionError("\n".join(lines))
+    return calls
+
+
+async def _hold(call: Call, script: Script) -> None:
+    __tracebackhide__ = True
+    stage = call._stage
+
+    async def play() -> None:
+        __tracebackhide__ = True
+        await script(call)
+
+    await call.__aenter__()
+    task = asyncio.create_task(play())
+    stage.add_own_task(task)
+    try:
+        if isinstance(stage, _Replay):
+            stage.on_hang_up.append(task.cancel)
+            if stage.hanging_up:
+                task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled() and (error := task.exception()) is not None:
+            if not isinstance(stage, _Replay):
+                raise error
+            stage.problems.add(Problem("script", f"this time, the script raised {error!r}"))
+    finally:
+        task.cancel()
+        await stage.stop()
+    stage.note_unused_script()
 
 
 async def _take(step: Step | None, call: Call) -> None:
@@ -54,10 +89,40 @@ async def _take(step: Step | None, call: Call) -> None:
         await result
 
 
-async def _problems_of(call: Call, check: Step | None) -> list[Problem]:
+async def _check(check: Step | None, call: Call) -> None:
     try:
         await _take(check, call)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
-        call._report(Problem("lost", f"the check failed: {type(error).__name__}: {first_line}"))
-    return call._unallowed()
+        text = f"the check failed: {type(error).__name__}: {first_line}"
+        call._stage.problems.add(Problem("lost", text))
+
+
+def _lost_words(call: Call, whole: Call) -> Iterator[Problem]:
+    """Words that the application drops from a whole call too are not lost."""
+    line = call._stage.callers_line
+    for words in line.transcribed if line else ():
+        if words in _callers_words(whole) and words not in _callers_words(call):
+            yield Problem(
+                "lost", f"the caller's {words!r} was transcribed, but is not in the history"
+            )
+
+
+def _callers_words(call: Call) -> str:
+    messages = [item for item in call.history.items if item.type == "message"]
+    return " ".join(item.text_content or "" for item in messages if item.role == "user")
+
+
+def _describe(calls: dict[str, Call]) -> Iterator[str]:
+    moments_of: dict[Problem, list[str]] = {}
+    for moment, call in calls.items():
+        for problem in call._stage.problems.unallowed():
+            moments_of.setdefault(problem, []).append(moment)
+    if not (bad := {moment for moments in moments_of.values() for moment in moments}):
+        return
+    yield f"hanging up went wrong at {len(bad)} of {len(calls)} moments:"
+    for problem, moments in moments_of.items():
+        yield f"  {problem}"
+        everywhere = len(moments) == len(calls)
+        yield "    at " + ("every moment" if everywhere else ", ".join(map(repr, moments)))
+    yield from dict.fromkeys(note for call in calls.values() for note in call._stage.notes())

@@ -30,14 +30,15 @@ Kind = Literal["tool", "hook", "entrypoint", "callback"]
 class Work:
     """One run of one of the application's functions, in the current task."""
 
-    def __init__(self, watch: Watch, kind: Kind, name: str, moment: str | None) -> None:
+    def __init__(self, watch: Watch, kind: Kind, name: str, moments: tuple[str, ...]) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self.kind, self.name, self.moment, self.task = kind, name, moment, task
+        self.kind, self.name, self.task = kind, name, task
+        self.moments = moments
+        """The names of the moment at which it began, the full one first."""
         self.agent: Agent | None = None
         self.session: AgentSession[Any] | None = None
         self.call_id: str | None = None
-        self.aliases: tuple[str, ...] = ()
         self.cancellable = False
         self.state: Literal["running", "returned", "raised", "cancelled"] = "running"
         self.error: BaseException | None = None
@@ -49,20 +50,24 @@ class Work:
         task.get_loop().call_soon(self._look)
 
     @property
+    def is_running(self) -> bool:
+        return self.state == "running"
+
+    @property
     def at(self) -> str:
         return f" at {self._place}" if self._place else ""
 
     @property
     def failure(self) -> BaseException | None:
         """Like `error`, but known before the task's callbacks have run."""
-        if self.state == "running" and self.task.done() and not self.task.cancelled():
+        if self.is_running and self.task.done() and not self.task.cancelled():
             return self.task.exception()
         return self.error
 
     @property
     def holds_the_turn(self) -> bool:
         """One that awaits an `AgentTask` does not: it is the caller's turn to speak."""
-        if self.state != "running" or self.session is None:
+        if not self.is_running or self.session is None:
             return False
         return self.session._activity is None or self.session._activity.agent is self.agent
 
@@ -79,7 +84,9 @@ class Work:
     def follow_task(self) -> None:
         """For a hook that has a task to itself. `around` would be named as where it raised."""
         self.task.add_done_callback(
-            lambda task: self._end(asyncio.CancelledError() if task.cancelled() else task.exception())
+            lambda task: self._end(
+                asyncio.CancelledError() if task.cancelled() else task.exception()
+            )
         )
 
     def _end(self, error: BaseException | None) -> None:
@@ -94,14 +101,14 @@ class Work:
 
     def _look(self, _: object = None) -> None:
         """Runs after each step of the task. Each new line that it waits at is a moment."""
-        if self.state != "running" or self.task.done():
+        if not self.is_running or self.task.done():
             return
         self._place = place = stacks.waiting_at(self.task)
         if place is not None and place not in self._places:
             self._places.append(place)
-            if self.moment and len(self._places) > 1:
+            if self.moments and len(self._places) > 1:
                 line = f"{os.path.basename(place.file)}:{place.line}"
-                self._watch.moments.reach(f"{self.moment} at {line}")
+                self._watch.moments.reach(f"{self.moments[0]} at {line}")
         if (awaited := waits.awaited_by(self.task)) is None:
             self.task.get_loop().call_soon(self._look)
         else:
@@ -128,28 +135,27 @@ class Watch:
         patches.wrap(run_result, "_run_mock", self._run_tool)
         patches.wrap(asyncio.get_running_loop(), "create_task", self._create_task)
 
-    def begin(self, kind: Kind, name: str, moment: str | None = None, *aliases: str) -> Work:
-        self.works.append(work := Work(self, kind, name, moment))
-        work.aliases = aliases
-        if moment is not None:
-            self.moments.reach(moment, *aliases)
+    def begin(self, kind: Kind, name: str, *moments: str) -> Work:
+        self.works.append(work := Work(self, kind, name, moments))
+        if moments:
+            self.moments.reach(*moments)
         return work
 
     def note_end(self, work: Work) -> None:
         if work.state == "returned" and work.kind == "tool":
-            self.moments.reach(f"{work.moment} returned")
+            self.moments.reach(f"{work.moments[0]} returned")
         elif work.state == "returned" and work.kind == "callback":
             self.callbacks.append(work.name.rpartition(" ")[2])
 
     def is_work(self, task: asyncio.Task[Any]) -> bool:
-        return any(work.task is task and work.state == "running" for work in self.works)
+        return any(work.task is task and work.is_running for work in self.works)
 
     def problems(self, *, so_far: bool = False) -> Iterator[Problem]:
         """With `so_far`, only the errors, since the call is still up."""
         for work in self.works:
             if so_far and work.state != "raised":
                 continue
-            if work.state == "running":
+            if work.is_running:
                 yield Problem("lost", f"{work.name} never finished, and was waiting{work.at}")
             elif work.state == "cancelled" and work.overlapped_the_end and not work.cancellable:
                 yield Problem("lost", f"{work.name} was cancelled{work.at}")
