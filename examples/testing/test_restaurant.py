@@ -1,9 +1,13 @@
 import pytest
+from livekit import agents
 from livekit.plugins.faults import Call, ToolCall
 
 from restaurant import diary, server
 
 pytestmark = pytest.mark.asyncio
+
+# These two releases drop the result of a tool that a hang-up interrupts.
+KNOWN = ["the history lacks its result"] if agents.__version__ in ("1.6.4", "1.6.5") else []
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +37,7 @@ async def test_the_backup_model_answers():
 
 
 async def test_hanging_up_keeps_the_booking():
-    async with Call(server) as call:
+    async with Call(server, allow=KNOWN) as call:
         call.hang_up_at("tool record_name returned")
         await book_a_table(call)
     assert diary == ["Ada on Monday"]
@@ -47,4 +51,4 @@ async def test_beside_session_run():
 
 
 async def test_hanging_up_at_every_moment():
-    await Call(server).sweep(book_a_table, before=lambda call: diary.clear())
+    await Call(server, allow=KNOWN).sweep(book_a_table, before=lambda call: diary.clear())

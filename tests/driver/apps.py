@@ -5,6 +5,10 @@ import asyncio
 from livekit.agents import Agent, AgentServer, AgentSession, function_tool, get_job_context
 from livekit.plugins.faults import ToolCall
 
+from support import before
+
+# These releases drop the result of a tool whose reply was interrupted, and the driver says so.
+UPSTREAMS_LOSS = ["the history lacks its result"] if before("1.6.6") else []
 CHARGE = ToolCall("charge", {"cents": 500})
 
 

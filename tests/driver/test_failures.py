@@ -120,6 +120,12 @@ async def test_a_tool_that_the_hang_up_makes_raise_is_lost():
         await call.say("Pay.", ToolCall("pay"))
 
 
+async def test_a_result_that_is_not_in_the_history_is_lost():
+    async with fails("lost: tool 'charge' finished, but the history lacks its result") as call:
+        await call.say("Pay.", CHARGE)
+        call.history.items.clear()
+
+
 async def test_an_error_that_the_test_scripted_is_expected():
     class Banking(Teller):
         @function_tool

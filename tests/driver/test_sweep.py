@@ -4,10 +4,10 @@ import asyncio
 import re
 
 import pytest
-from livekit.agents import RunContext, function_tool
+from livekit.agents import RunContext, StopResponse, function_tool
 from livekit.plugins.faults import Call, ToolCall
 
-from driver.apps import CHARGE, Teller
+from driver.apps import CHARGE, UPSTREAMS_LOSS, Teller
 from support import ROOT, python
 
 in_a_loop = pytest.mark.asyncio
@@ -25,7 +25,8 @@ async def test_a_sound_agent_passes_and_each_call_is_returned():
     def check(call):
         assert paid == ([500] if "tool charge" in call.moments else paid[:1])
 
-    calls = await Call(lambda: Teller(paid)).sweep(pay, before=lambda _: paid.clear(), check=check)
+    call = Call(lambda: Teller(paid), allow=UPSTREAMS_LOSS)
+    calls = await call.sweep(pay, before=lambda _: paid.clear(), check=check)
     *moments, end = calls
     assert moments == calls[end].moments
     assert all(moment in calls[moment].moments for moment in moments)
@@ -60,6 +61,19 @@ async def test_each_harm_is_reported_with_its_moments():
     assert re.search(
         r"lost: the check failed: .*an empty history\n    at 'Careless.on_enter'", text
     )
+
+
+@in_a_loop
+async def test_words_that_a_hang_up_drops_are_lost():
+    class Forgetful(Teller):
+        async def on_user_turn_completed(self, turn_ctx, new_message):
+            await asyncio.sleep(1)
+            if self.session._closing:
+                raise StopResponse
+
+    lost = r"'Hi' was transcribed, but is not in the history\n.*Forgetful.on_user_turn_completed"
+    with pytest.raises(AssertionError, match=lost):
+        await Call(Forgetful).sweep(lambda call: call.say("Hi"))
 
 
 @in_a_loop

@@ -6,7 +6,7 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from livekit.agents import llm
 
@@ -74,7 +74,7 @@ class Model:
 
 
 def _parts_of(reply: Parts) -> list[str | ToolCall]:
-    parts = list(reply) if isinstance(reply, (list, tuple)) else [reply]
+    parts: list[Any] = list(reply) if isinstance(reply, (list, tuple)) else [reply]
     if not all(isinstance(part, (str, ToolCall)) for part in parts):
         raise TypeError(f"a reply is text, a ToolCall, a list of those or a function: {reply!r}")
     return parts

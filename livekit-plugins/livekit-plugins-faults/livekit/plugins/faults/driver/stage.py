@@ -149,7 +149,7 @@ class Stage:
     def _new_line(self, session: AgentSession[Any], listeners: Callable[[], list[str]]) -> Line:
         suffix = str(len(self.lines) + 1) if self.lines else ""
         self.lines.append(line := Line(session, self.faults, suffix, listeners, self.heard))
-        context, room_io = self.job and self.job.context, session._room_io
+        context, room_io = self.job.context if self.job else None, session._room_io
         if context is None or room_io is None or room_io.room is context.room:
             self.callers_line = line
 

@@ -147,7 +147,7 @@ class StandIns:
 
     def _become(self, provider: Any, replaces: type, **options: Any) -> Any:
         """In place, so that whatever holds the provider now holds the stand-in."""
-        stand_in = _stand_in_for(replaces)
+        stand_in: Any = _stand_in_for(replaces)
         try:
             provider.__class__ = stand_in
         except TypeError:
@@ -225,7 +225,8 @@ def _is_adapter(cls: type) -> bool:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for cls in base.__subclasses__():
+    children: list[type] = base.__subclasses__()
+    for cls in children:
         yield cls
         yield from _subclasses(cls)
 

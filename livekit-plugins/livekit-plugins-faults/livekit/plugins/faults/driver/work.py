@@ -189,7 +189,7 @@ class Watch:
             if self.is_work(asyncio.current_task()):  # type: ignore[arg-type]
                 return original(*args, **kwargs)  # the application has called it itself
             work = self.begin("hook", name, name, hook)
-            work.agent, work.session = agent, agent._activity and agent._activity.session
+            work.agent, work.session = agent, agent._activity.session if agent._activity else None
             if hook == "on_user_turn_completed":
                 return work.around(original(*args, **kwargs))
             work.follow_task()
@@ -266,7 +266,8 @@ def _is_expected(work: Work, error: BaseException) -> bool:
 def _result_is_missing(work: Work) -> bool:
     if work.call_id is None or work.session is None or work.result is None:
         return False
+    parts = work.result if isinstance(work.result, (tuple, list)) else [work.result]
+    if any(isinstance(part, Agent) for part in parts):
+        return False  # a handoff that was interrupted is meant to leave no result
     outputs = [item for item in work.session.history.items if item.type == "function_call_output"]
-    return not isinstance(work.result, Agent) and not any(
-        item.call_id.startswith(work.call_id) and not item.is_error for item in outputs
-    )
+    return not any(item.call_id.startswith(work.call_id) and not item.is_error for item in outputs)
