@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 import pytest
-from livekit.agents import AgentServer, RunContext, ToolError, function_tool
+from livekit.agents import AgentServer, AgentTask, RunContext, ToolError, function_tool
 from livekit.plugins.faults import Call, ToolCall
 
 from driver.apps import CHARGE, Teller, serve, session_of
@@ -124,6 +124,25 @@ async def test_a_result_that_is_not_in_the_history_is_lost():
     async with fails("lost: tool 'charge' finished, but the history lacks its result") as call:
         await call.say("Pay.", CHARGE)
         call.history.items.clear()
+
+
+async def test_a_request_that_is_never_closed_is_named_with_its_line():
+    class Summarising(Teller):
+        async def on_exit(self):
+            self.summary = [chunk async for chunk in self.session.llm.chat(chat_ctx=self.chat_ctx)]
+
+    async with fails(r"leaked: left open: llm, opened at .*test_failures.py:\d+", Summarising):
+        pass
+
+
+async def test_a_task_that_the_caller_never_answered_is_no_loss():
+    class Asking(Teller):
+        async def on_enter(self):
+            await AgentTask(instructions="")
+
+    async with Call(Asking) as call:
+        await call.say("Hello.")
+    assert call.problems == []
 
 
 async def test_an_error_that_the_test_scripted_is_expected():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from livekit.agents import llm
 
-from ..llm import ToolCall
+from ..llm import LLMStream, ToolCall
 from .problems import Problem, choices
 
 Parts = str | ToolCall | Sequence[str | ToolCall]
@@ -30,6 +30,7 @@ class _Answered(NamedTuple):
 class Model:
     def __init__(self, stock_reply: str, report: Callable[[Problem], None]) -> None:
         self.unasked: deque[Reply] = deque()
+        self.opened_by_application: list[tuple[LLMStream, str]] = []
         self._stock_reply, self._report = stock_reply, report
         self._answered: deque[_Answered] = deque(maxlen=_REMEMBERED)
 
@@ -45,6 +46,11 @@ class Model:
         parts = self._choose(chat_ctx, tools)
         await asyncio.sleep(THINKING_SECONDS)
         return parts
+
+    def openers_of(self, name: str) -> list[str]:
+        """Where the application opened the streams of that model which are still open."""
+        streams = [(s, place) for s, place in self.opened_by_application if s._handle._open]
+        return sorted({place for stream, place in streams if stream._provider.label == name})
 
     def note_unasked(self, why: str = "") -> None:
         if self.unasked:

@@ -310,7 +310,8 @@ class Stage:
         yield from aftermath.leaked_tasks(self._new_tasks() - unfinished)
         rooms = [f"room {name}" for name in self.server.open_rooms] if self.server else []
         for name in [*self.faults.still_open, *rooms]:
-            yield Problem("leaked", f"left open: {name}")
+            places = "".join(f", opened at {place}" for place in self.model.openers_of(name))
+            yield Problem("leaked", f"left open: {name}{places}")
 
     def note_unused_script(self) -> None:
         self.model.note_unasked()

@@ -15,7 +15,7 @@ from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm, stt, tts, vad
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ..audio import speech
-from ..llm import LLM, ToolCall
+from ..llm import LLM, LLMStream, ToolCall
 from ..realtime import RealtimeModel
 from ..script import Faults
 from ..stt import STT
@@ -48,6 +48,13 @@ class _StandIn:
 
 class ScriptedLLM(_StandIn, LLM):
     kind = "llm"
+
+    def chat(self, **request: Any) -> LLMStream:
+        stream, caller = super().chat(**request), sys._getframe(1)
+        if not caller.f_globals["__name__"].startswith("livekit"):
+            place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            self._script.opened_by_application.append((stream, place))
+        return stream
 
 
 class ScriptedRealtimeModel(_StandIn, RealtimeModel):

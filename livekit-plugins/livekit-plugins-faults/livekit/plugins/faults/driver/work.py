@@ -100,11 +100,13 @@ class Work:
         self._watch.note_end(self)
 
     def _look(self, _: object = None) -> None:
-        """Runs after each step of the task. Each new line that it waits at is a moment."""
+        """Runs after each step of the task. Each new line of the application's is a moment."""
         if not self.is_running or self.task.done():
             return
-        self._place = place = stacks.waiting_at(self.task)
-        if place is not None and place not in self._places:
+        frames = stacks.of_task(self.task)
+        self._place = stacks.locate(frames)
+        own = stacks.component([f for f in frames if not f.module.startswith("livekit.")])
+        if own and (place := own[-1].location) not in self._places:
             self._places.append(place)
             if self.moments and len(self._places) > 1:
                 line = f"{os.path.basename(place.file)}:{place.line}"
@@ -257,8 +259,8 @@ def _is_scripted(error: BaseException | None) -> bool:
 
 
 def _is_expected(work: Work, error: BaseException) -> bool:
-    if work.kind == "tool" and isinstance(error, ToolError):
-        return True  # it is an answer to the model
+    if isinstance(error, ToolError) and (work.kind == "tool" or work.overlapped_the_end):
+        return True  # an answer to the model, or how an AgentTask says that the caller has gone
     nobody_came = "room disconnected while waiting for participant" in str(error)
     return _is_scripted(error) or (nobody_came and work.overlapped_the_end)
 
