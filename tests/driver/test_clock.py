@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import aiosqlite
 import pytest
 from livekit.agents import function_tool
+from livekit.agents.voice.recorder_io import RecorderIO
 from livekit.plugins.faults import Call, ToolCall
 from livekit.plugins.faults.driver import clock
 
-from driver.apps import Teller
+from driver.apps import Teller, serve
 
 DELAY = 0.15
 
@@ -68,6 +69,20 @@ async def test_real_work_finishes(work):
     call = await hang_up_on(agent := doing(work))
     assert agent.paid == ["done"]
     assert not call.close_report.forced
+
+
+@pytest.mark.asyncio
+async def test_upstreams_recorder_gets_time_to_finish(monkeypatch):
+    encode = RecorderIO._encode_thread
+
+    def encode_slowly(recorder):
+        time.sleep(0.5)
+        encode(recorder)
+
+    monkeypatch.setattr(RecorderIO, "_encode_thread", encode_slowly)
+    async with Call(serve(record=True)) as call:
+        assert await call.say("Hello.", "Good day.") == "Good day."
+    assert not call.close_report.degraded
 
 
 def test_the_fixture_waits_for_a_database(hang_up):

@@ -76,7 +76,7 @@ async def test_the_job_has_its_setup_metadata_and_caller(app):
 
 async def test_worker_options_and_a_bare_entrypoint():
     async def entrypoint(ctx):
-        await session_of().start(Teller(), room=ctx.room, record=True)
+        await session_of().start(Teller(), room=ctx.room)
 
     for app in (entrypoint, WorkerOptions(entrypoint_fnc=entrypoint)):
         async with Call(app) as call:

@@ -24,6 +24,7 @@ _TICK = 1e-5  # for each pass of a busy loop, which would otherwise never reach 
 
 _PRIMITIVES = tuple(f"asyncio.{name}." for name in ("tasks", "locks", "queues", "taskgroups"))
 _ON_THE_LOOP = ("livekit.agents.", "livekit.plugins.faults.", "livekit_hardened.")
+_RECORDER_CLOSE = "RecorderIO.aclose"  # the one wait of upstream's for a thread of its own
 
 
 class _Wait(NamedTuple):
@@ -110,6 +111,8 @@ class Clock:
         if type(waits.awaited_by(task)) is not asyncio.Future:
             return 0.0  # a task or a gather, whose own waits are judged
         waiting = [frame for frame in frames if not frame.module.startswith(_PRIMITIVES)]
+        if waiting and waiting[-1].name == _RECORDER_CLOSE:
+            return math.inf
         if not waiting or waiting[-1].module.startswith(_ON_THE_LOOP):
             return 0.0
         if (frames[-1].module, frames[-1].name) == ("asyncio.tasks.", "sleep"):
