@@ -51,4 +51,10 @@ async def test_beside_session_run():
 
 
 async def test_hanging_up_at_every_moment():
-    await Call(server, allow=KNOWN).sweep(book_a_table, before=lambda call: diary.clear())
+    def check(call):
+        if "tool record_name returned" in call.moments:
+            assert diary == ["Ada on Monday"]
+
+    await Call(server, allow=KNOWN).sweep(
+        book_a_table, before=lambda call: diary.clear(), check=check
+    )

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiosqlite
 import pytest
-from livekit.agents import function_tool
+from livekit.agents import BuiltinAudioClip, function_tool
+from livekit.agents.utils.audio import audio_frames_from_file
 from livekit.agents.voice.recorder_io import RecorderIO
 from livekit.plugins.faults import Call, ToolCall
 from livekit.plugins.faults.driver import clock
@@ -83,6 +84,17 @@ async def test_upstreams_recorder_gets_time_to_finish(monkeypatch):
     async with Call(serve(record=True)) as call:
         assert await call.say("Hello.", "Good day.") == "Good day."
     assert not call.close_report.degraded
+
+
+@pytest.mark.asyncio
+async def test_a_recording_is_decoded_and_heard():
+    class Recorded(Teller):
+        async def on_enter(self):
+            frames = audio_frames_from_file(BuiltinAudioClip.KEYBOARD_TYPING2.path())
+            await self.session.say("Good evening.", audio=frames)
+
+    async with Call(Recorded) as call:
+        assert call.heard == ["Good evening."]
 
 
 def test_the_fixture_waits_for_a_database(hang_up):

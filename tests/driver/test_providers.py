@@ -1,7 +1,7 @@
 """However an application builds its providers, the call runs on stand-ins."""
 
 import functools
-import importlib
+import importlib.util
 import socket
 
 import pytest
