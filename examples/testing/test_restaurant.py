@@ -6,7 +6,7 @@ from restaurant import diary, server
 
 pytestmark = pytest.mark.asyncio
 
-# These two releases drop the result of a tool that a hang-up interrupts.
+# These two releases drop the result of a tool if the caller hangs up before the reply to it.
 KNOWN = ["the history lacks its result"] if agents.__version__ in ("1.6.4", "1.6.5") else []
 
 
@@ -37,7 +37,7 @@ async def test_the_backup_model_answers():
 
 
 async def test_hanging_up_keeps_the_booking():
-    async with Call(server, allow=KNOWN) as call:
+    async with Call(server) as call:
         call.hang_up_at("tool record_name returned")
         await book_a_table(call)
     assert diary == ["Ada on Monday"]

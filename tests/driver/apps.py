@@ -7,7 +7,7 @@ from livekit.plugins.faults import ToolCall
 
 from support import before
 
-# These releases drop the result of a tool whose reply was interrupted, and the driver says so.
+# These releases drop the result of a tool if the caller hangs up before the reply to it.
 UPSTREAMS_LOSS = ["the history lacks its result"] if before("1.6.6") else []
 CHARGE = ToolCall("charge", {"cents": 500})
 

@@ -8,7 +8,7 @@ import pytest_asyncio
 from livekit.agents import Agent, AgentTask, StopResponse, function_tool, mock_tools
 from livekit.plugins.faults import Call, ToolCall
 
-from driver.apps import CHARGE, UPSTREAMS_LOSS, Teller, messages, serve
+from driver.apps import CHARGE, Teller, messages, serve
 
 pytestmark = pytest.mark.asyncio
 LONG = " ".join(f"w{n}" for n in range(50))
@@ -116,7 +116,7 @@ async def test_a_silent_caller_is_noticed():
 )
 async def test_hanging_up_at_a_moment(app, moment):
     paid = []
-    async with Call(app(lambda: Teller(paid)), allow=UPSTREAMS_LOSS) as call:
+    async with Call(app(lambda: Teller(paid))) as call:
         call.hang_up_at(moment)
         assert await call.say("Pay.", CHARGE, "Done.") == ""
         assert call.close_reason in ("user_initiated", "participant_disconnected")

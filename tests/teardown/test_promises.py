@@ -192,10 +192,11 @@ async def test_how_long_a_toolset_that_waited_for_late_work_may_take(faults, sec
     assert cancelled[0] - work_ended == pytest.approx(closes_for, abs=0.5)
 
 
-async def test_the_result_of_a_tool_that_ends_within_drain_is_kept_from_1_6_5(faults):
+@pytest.mark.regression(until="1.6.5")
+async def test_the_result_of_a_tool_that_ends_within_drain_is_kept(faults):
     session = await charging(faults, takes(10))
     await closes_in_time(session)
-    assert outputs(session.history) == ([] if before("1.6.5") else [("Paid.", False)])
+    assert outputs(session.history) == [("Paid.", False)]
 
 
 async def test_what_late_work_finds(faults):

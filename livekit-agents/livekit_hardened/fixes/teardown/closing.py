@@ -102,6 +102,7 @@ class Close:
         call, session = self._call, self._call.session
         for task in call.tasks.alive(Role.WORK):
             call.tasks.report_if_named(task)
+        tool_results.note_close_begins(call)
 
         upstream_finished = await self._run_upstream()
         if not call.close_event_sent:

@@ -21,11 +21,13 @@ from ...aio import waits
 from ...call.call import Call
 from ...call.tasks import claim_of
 from ...patching import Patch, attached
+from ...seams import upstream_is_at_least
 from .activities import agent_of
 from .steps import contained
 
 UNKNOWN = "The call ended before this tool finished, so its outcome is unknown."
 _FINAL = "_final"  # upstream's suffix for the result of a tool that has reported progress
+_DROPS_INTERRUPTED_TOOLS = not upstream_is_at_least("1.6.6")
 
 
 class RunningTool:
@@ -68,12 +70,7 @@ class RunningTool:
         """Handlers have had the error, and would otherwise never learn of the real result."""
         with contained(self._call, "announcing a tool's result"):
             call, session = self._context.function_call, self._call.session
-            outputs = [
-                item
-                for item in session.history.items
-                if isinstance(item, llm.FunctionCallOutput) and item.call_id == call.call_id
-            ]
-            if outputs and outputs[0].output != UNKNOWN:
+            if (outputs := self._outputs()) and outputs[0].output != UNKNOWN:
                 event = FunctionToolsExecutedEvent(
                     function_calls=[call], function_call_outputs=[outputs[0]]
                 )
@@ -85,6 +82,13 @@ class RunningTool:
             if self._given_up or cancelled:
                 self._record_answer(cancelled)
                 self._record_final(cancelled)
+            elif _DROPS_INTERRUPTED_TOOLS and self.task.done() and not self._outputs():
+                self._record_answer(cancelled)
+
+    def _outputs(self) -> list[llm.FunctionCallOutput]:
+        wanted, items = self._context.function_call.call_id, self._call.session.history.items
+        outputs = (item for item in items if isinstance(item, llm.FunctionCallOutput))
+        return [output for output in outputs if output.call_id == wanted]
 
     def _record_answer(self, cancelled: bool) -> None:
         if self._answered_in_time:
@@ -152,6 +156,12 @@ def note_running_tools(call: Call) -> list[RunningTool]:
         if is_new and claim and claim.call is call:
             tools[running.exe_task] = RunningTool(call, running)
     return list(tools.values())
+
+
+def note_close_begins(call: Call) -> None:
+    if _DROPS_INTERRUPTED_TOOLS:  # even those that finish in time
+        with contained(call, "listing the tools"):
+            note_running_tools(call)
 
 
 def record_tools(call: Call) -> None:
