@@ -22,7 +22,7 @@ CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
 .PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
 
-# By default on the oldest supported release, which has all four defects.
+# By default on the oldest supported release, which has all of their defects.
 demo: $(if $(UPSTREAM),env)
 	@$(if $(UPSTREAM),$(BIN)/python examples/demo.py,$(MAKE) --no-print-directory demo UPSTREAM=1.6.4)
 
