@@ -5,6 +5,7 @@ import logging
 
 from livekit.agents import Agent
 from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import tone
 
 from support import events, our_logs, settle
 
@@ -24,6 +25,12 @@ class Line:
     async def say(self, words, wait=5):
         self.microphone.say(words)
         await settle(wait)
+
+    async def stay_quiet(self, seconds):
+        """An open microphone sends silence."""
+        for _ in range(seconds * 2):
+            self.microphone._frames.put_nowait(tone(level=0))
+            await settle(0.5)
 
     @property
     def answered(self):

@@ -31,6 +31,7 @@ async def test_a_restart_is_logged_and_counted_once(faults, caplog, monkeypatch)
     line = await Line(faults).start()
     faults.fail("vad.frame", ValueError(), times=1)
     await line.say("hello")
+    await line.stay_quiet(1)
     assert restarts(caplog) == ["the vad loop failed with ValueError; restarting it in 0.1 s"]
     assert [r[1:] for r in counted if r[0] is metrics.LOOP_RESTARTS] == [(1, {"loop": "vad"})]
 

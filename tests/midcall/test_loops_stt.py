@@ -6,7 +6,7 @@ import time
 
 import pytest
 from livekit import rtc
-from livekit.agents import Agent, stt
+from livekit.agents import Agent, APIConnectionError, stt
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 
@@ -176,23 +176,37 @@ async def test_a_stream_that_cannot_be_opened_closes_the_session(faults, caplog)
     line, began = await Line(faults).start(), now() - 1
     line.session.on("close", lambda: times.append(now() - began))
     times = []
-    await settle(60)
+    await line.stay_quiet(60)
     assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", error)]
     assert [(event.error.label, event.error.recoverable) for event in line.errors] == [
         ("stt", False)
     ]
-    assert times == [pytest.approx(22.1, abs=0.1)]
+    assert times == [pytest.approx(23, abs=0.1)]
     assert len(restarts(caplog)) == faults.visits("stt.open") == 6
 
 
 @regression
 @tolerates_errors
-async def test_upstreams_own_count_of_errors_still_closes_the_session(faults):
+@pytest.mark.parametrize("then", [ConnectionResetError(), APIConnectionError(retryable=False)])
+async def test_a_stream_that_keeps_failing_closes_the_session(faults, then):
+    """The errors of the attempts between the first and the last are recoverable."""
     faults.fail("stt.connect", ConnectionResetError())
     line = await Line(faults).start()
-    await settle(60)
-    assert [event.reason.value for event in line.closes] == ["error"]
-    assert faults.visits("stt.connect") == line.session.conn_options.max_unrecoverable_errors + 1
+    faults.fail("stt.connect", then)
+    await line.stay_quiet(60)
+    assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", then)]
+    assert [event.error.recoverable for event in line.errors] == [False, *[True] * 5, False]
+
+
+@regression
+async def test_earlier_typing_and_a_last_spoken_turn_keep_no_deaf_call_open(faults):
+    line = await ending_line(faults)
+    await line.session.generate_reply(user_input="typed")
+    await line.say("spoken", 0.1)
+    faults.fail("stt.open", ValueError())
+    line.session.stt.hang_up()
+    await line.stay_quiet(30)
+    assert (line.answered, len(line.closes)) == (["typed", "spoken"], 1)
 
 
 @regression
@@ -210,7 +224,7 @@ async def test_the_backoff_resets_after_a_healthy_spell(faults, caplog, spell):
     line = await ending_line(faults)
     for _ in range(8):
         line.session.stt.hang_up()
-        await (line.say("hello", 3) if spell == "a transcript" else settle(11))
+        await (line.say("hello", 3) if spell == "a transcript" else line.stay_quiet(11))
     assert restarts(caplog) == ["the stt loop ended early; restarting it in 0.1 s"] * 8
     assert line.closes == []
 
@@ -237,7 +251,7 @@ async def test_a_realtime_model_that_ends_turns_goes_on_without_its_stt(faults):
     model = fakes.RealtimeModel(faults)
     model.capabilities.turn_detection = True
     line = await Line(faults, llm=model, turn_handling={"turn_detection": "realtime_llm"}).start()
-    await settle(300)
+    await line.stay_quiet(100)
     await reached(faults, "stt.connect")
     assert line.closes == []
 

@@ -42,7 +42,7 @@ async def entrypoint(context):
         faults.hang("bank")
     await session.start(Agent(instructions="", tools=[charge]), record=False)
     if plan.get("troubled"):
-        await faults.reached("stt.connect", times=2)
+        await faults.reached("stt.connect")
         session.input.audio.say("Pay.")
         await stalled.wait()
     else:

@@ -12,8 +12,15 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
 from ....patching import Patch
-from .session_loop import KEPT_SPEECH, SessionLoop, is_listening, keep_latest, model_ends_turns
-from .supervision import REOPEN, Loop, supervise
+from .session_loop import (
+    KEPT_SPEECH,
+    SessionLoop,
+    is_listening,
+    keep_latest,
+    model_ends_turns,
+    wait_for_audio,
+)
+from .supervision import CARRY_ON, LAST_RESORT, REOPEN, Loop, supervise
 
 _STILL_FRESH = 0.5
 
@@ -27,7 +34,9 @@ class _Input(SessionLoop[AgentSession[Any]]):
 
 
 class _AudioInput(_Input):
-    name = "audio_input"
+    """The last wait is the application's time to reconnect, and put another input in its place."""
+
+    name, waits = "audio_input", (*CARRY_ON, LAST_RESORT)
 
     def is_wanted(self) -> bool:
         return self.owner._forward_audio_atask is asyncio.current_task() and not self.is_closing()
@@ -41,6 +50,9 @@ class _VideoInput(_Input):
 
     def is_wanted(self) -> bool:
         return self.owner._forward_video_atask is asyncio.current_task() and not self.is_closing()
+
+    def give_up(self, error: Exception) -> bool:
+        return self.is_exhausted
 
 
 class _Detector(SessionLoop[AudioRecognition]):
@@ -91,6 +103,8 @@ class _Vad(_Detector):
             # still talking, it reports a start, and the turn stays open.
             end = vad.VADEvent(vad.VADEventType.END_OF_SPEECH, 0, time.time(), 0.0, 0.0)
             await recognition._on_vad_event(end)
+        if recognition._vad_ch is not None:
+            await wait_for_audio(recognition._vad_ch)
 
 
 class _Interruptions(_Detector):

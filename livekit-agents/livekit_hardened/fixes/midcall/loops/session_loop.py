@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -9,12 +11,12 @@ from typing import Any, ClassVar, TypeVar
 
 from livekit import rtc
 from livekit.agents import AgentSession, CloseReason, ErrorEvent, stt, tts
-from livekit.agents.utils.aio import Chan
+from livekit.agents.utils.aio import Chan, ChanClosed
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ....call import ownership
 from ....call.call import call_of
-from ....patching import Patch
+from ....patching import Patch, Slot
 from ....seams import upstream_is_at_least
 from ....settings import logger
 from .supervision import Loop
@@ -24,6 +26,8 @@ _T = TypeVar("_T")
 
 KEPT_SPEECH = 15.0
 """Seconds of the caller's latest audio that a reopened stream is given."""
+
+_typed_at = Slot[float]("typed_at")
 
 
 class SessionLoop(Loop[_Owner]):
@@ -47,8 +51,11 @@ class SessionLoop(Loop[_Owner]):
             return False
         if self.is_closing():
             return True
-        if not self.is_needed_by(session):
+        if self.is_excused or not self.is_needed_by(session):
             return False
+        can_speak = self.error_type is stt.STTError
+        if can_speak and (_typed_at.get(session) or -math.inf) >= self.failing_since:
+            return False  # the caller has found another way to be understood
         fatal = self.error_type(
             timestamp=time.time(), label=self.name, error=error, recoverable=False
         )
@@ -56,13 +63,18 @@ class SessionLoop(Loop[_Owner]):
             session.emit("error", ErrorEvent(error=fatal, source=session))
         except TypeError:
             logger.exception("a handler of the 'error' event failed")
+        self.is_excused = can_speak and fatal.recoverable
+        if self.is_excused or not self.is_needed_by(session):  # a handler has dealt with it
+            return False
         # Not `_on_error`, which would let the first three pass. A deaf agent can finish speaking.
-        can_speak = isinstance(fatal, stt.STTError)
         session._close_soon(reason=CloseReason.ERROR, drain=can_speak, error=fatal)
         return True
 
 
 def is_listening(session: AgentSession[Any]) -> bool:
+    """Not while the agent is being replaced, which is how applications change to another STT."""
+    if (handoff := session._update_activity_atask) is not None and not handoff.done():
+        return False
     return session.input.audio is not None and session.input.audio_enabled
 
 
@@ -97,10 +109,25 @@ def keep_latest(channel: Chan[Any], seconds: float) -> float:
     return duration(items)
 
 
+async def wait_for_audio(channel: Chan[Any]) -> None:
+    """A new stream is of no use while the caller is muted or typing, and could only fail again."""
+    if channel.empty():
+        with contextlib.suppress(ChanClosed):
+            first = await channel.recv()
+            for item in (first, *take_latest(channel, KEPT_SPEECH)):
+                channel.send_nowait(item)
+
+
+def _note_typing(self: AgentSession[Any], *_: Any, user_input: object = None, **__: Any) -> None:
+    if user_input:
+        _typed_at.set(self, time.monotonic())
+
+
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
-    patch.require(AgentSession, "_activity")
+    patch.require(AgentSession, "_activity", "_update_activity_atask")
     patch.calls(AgentSession, "_close_soon", reason=..., drain=..., error=...)
+    patch.before(AgentSession, "generate_reply", _note_typing)
     patch.require(AgentActivity, "_rt_session")
     if upstream_is_at_least("1.6.8"):
         patch.require(AgentActivity, "_rt_turn_detection_enabled")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -41,6 +42,12 @@ class Loop(Generic[_Owner]):
         self.owner = owner
         self.error: BaseException | None = None
         """What ended the latest run. None for an early end."""
+        self.failing_since = 0.0
+        """When it first failed since it was healthy, by `time.monotonic`."""
+        self.is_exhausted = False
+        """It reads a generator that has finished with that error."""
+        self.is_excused = False
+        """The application has chosen to do without it, until it has been healthy again."""
 
     def is_wanted(self) -> bool:
         """False once it has been closed or replaced. A `finally` can hide the cancellation."""
@@ -66,7 +73,7 @@ class Loop(Generic[_Owner]):
         """Stop what the failed run has left running, before the wait."""
 
     async def prepare(self) -> None:
-        """Put right what it has left behind, after the wait."""
+        """Put right what it has left behind, after the wait. It may wait for input too."""
 
     async def keep_running(self, run: Callable[[], Awaitable[_T]]) -> _T:
         clock, failures = asyncio.get_running_loop().time, 0
@@ -80,12 +87,18 @@ class Loop(Generic[_Owner]):
             if isinstance(outcome.error, Exception):
                 await asyncio.sleep(0)  # an eager task is not yet where `is_wanted` looks for it
             try:
-                if self.may_read_a_generator and not outcome.error and seconds < _AT_ONCE:
-                    outcome.error = self.error
+                ended_at_once = not outcome.error and seconds < _AT_ONCE
+                self.is_exhausted = self.may_read_a_generator and ended_at_once
+                if self.is_exhausted:
+                    outcome.error, failures = self.error, max(failures, len(self.waits) - 1)
                 if not self._has_failed(outcome.error):
                     break
                 self.error = outcome.error
-                failures = 1 if self.was_healthy(seconds) else failures + 1
+                if self.was_healthy(seconds):
+                    failures, self.is_excused = 0, False
+                if not failures:
+                    self.failing_since = time.monotonic()
+                failures += 1
                 if (wait := self._next_wait(failures)) is None:
                     break
                 self.clean_up()
@@ -128,6 +141,8 @@ class Loop(Generic[_Owner]):
             if not self.is_wanted():
                 return False
             await self.prepare()
+            if not self.is_wanted():
+                return False
         except Exception:
             log_own_error(f"restarting {self.name}")
         metrics.LOOP_RESTARTS.record(loop=self.name)

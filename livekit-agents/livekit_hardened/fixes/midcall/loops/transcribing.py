@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import sys
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from livekit import rtc
-from livekit.agents import AgentSession, UserInputTranscribedEvent, stt
+from livekit.agents import AgentSession, stt
 from livekit.agents.utils.aio import Chan
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition, _STTPipeline
@@ -23,6 +25,7 @@ from .session_loop import (
     keep_latest,
     model_ends_turns,
     take_latest,
+    wait_for_audio,
 )
 from .supervision import REOPEN, supervise
 
@@ -33,6 +36,8 @@ _QUIET_SPELL = 60.0
 _transcripts = Slot[int]("transcripts")
 _closed = Slot[bool]("closed")
 _pump = Slot["_Stream"]("stt_loop")
+_started_by = ContextVar["_Stream | None"]("stt_loop", default=None)
+"""Unlike `_pump`, it reaches the tasks that an adapter or a plugin starts for its stream."""
 
 
 class _Transcribing(SessionLoop[_Owner]):
@@ -46,6 +51,9 @@ class _Transcribing(SessionLoop[_Owner]):
         return seconds >= spell or before != self._transcripts_before
 
     def is_needed_by(self, session: AgentSession[Any]) -> bool:
+        activity = session._activity
+        if activity and activity._rt_session and activity._turn_detection == "manual":
+            return False  # the model hears the audio, and the application ends the turns
         return is_listening(session) and not model_ends_turns(session)
 
 
@@ -57,7 +65,10 @@ class _Stream(_Transcribing[_STTPipeline]):
         self._stream: stt.RecognizeStream | None = None
         self._refused: rtc.AudioFrame | None = None
         self._dropped = self._reopening = False
+        self.is_restarted = False
+        """On stock it would be gone, so its errors are for us to count and to retry."""
         _pump.set(asyncio.current_task(), self)
+        _started_by.set(self)
 
     @functools.cached_property
     def session(self) -> AgentSession[Any] | None:
@@ -85,16 +96,26 @@ class _Stream(_Transcribing[_STTPipeline]):
         if self._stream is not None and not self._stream._input_ch.closed:
             self._stream._task.cancel()  # the node failed without closing it
         self._dropped, self._reopening = False, True
+        self.is_restarted = True
+        if upstream_is_at_least("1.6.6"):
+            self.owner._is_closing = self._refuse_retry
+        session = self.session
+        assert session is not None
+        activity = session._activity
+        if session.user_state == "speaking" and activity and activity.vad is None:
+            self.owner.event_ch.send_nowait(stt.SpeechEvent(stt.SpeechEventType.END_OF_SPEECH))
+        if self._stream is None or self._stream._input_ch.empty():
+            await wait_for_audio(self.owner.audio_ch)
         keep_latest(self.owner.audio_ch, KEPT_SPEECH)
-        if (session := self.session) is None or (activity := session._activity) is None:
-            return
-        if upstream_is_at_least("1.6.6") and not self.is_needed_by(session):
-            session._stt_error_counts = 0  # or our attempts would close a call that works on stock
-        recognition = activity._audio_recognition
+        recognition = session._activity._audio_recognition if session._activity else None
         if recognition and recognition._stt_pipeline is self.owner and recognition._stt:
             self.owner._stt_node = recognition._stt  # before 1.6.6, a handoff leaves the old one
-        if session.user_state == "speaking" and activity.vad is None:
-            self.owner.event_ch.send_nowait(stt.SpeechEvent(stt.SpeechEventType.END_OF_SPEECH))
+
+    def _refuse_retry(self) -> bool:
+        """Upstream asks as it handles an `APIError`, which it would retry twice a second."""
+        if not self.is_closing() and (error := sys.exc_info()[1]) is not None:
+            raise error
+        return self.is_closing()
 
     def follow(self, stream: stt.RecognizeStream) -> None:
         """The node has begun to read this stream."""
@@ -143,15 +164,21 @@ class _Reader(_Transcribing[AudioRecognition]):
         return is_current and self.owner._stt_pipeline is not None
 
 
-def _count_transcript(
-    self: AgentSession[Any], ev: UserInputTranscribedEvent, *_: Any, **__: Any
-) -> None:
-    if ev.is_final and ev.transcript:
-        _transcripts.set(self, (_transcripts.get(self) or 0) + 1)
+def _count_transcript(self: AgentActivity, ev: stt.SpeechEvent, *_: Any, **__: Any) -> None:
+    """Not the session's event, which a realtime model's own transcripts set off too."""
+    if ev.alternatives and ev.alternatives[0].text:
+        _transcripts.set(self._session, (_transcripts.get(self._session) or 0) + 1)
 
 
 def _note_closed(self: _STTPipeline, *_: Any, **__: Any) -> None:
     _closed.set(self, True)
+
+
+def _note_retry(self: AgentActivity, error: object, *_: Any, **__: Any) -> None:
+    """Or our attempts would close the session, and set off the application's recovery again."""
+    loop = _started_by.get()
+    if isinstance(error, stt.STTError) and loop and loop.is_restarted and loop.is_wanted():
+        error.recoverable = True
 
 
 def _follow(self: stt.RecognizeStream, *_: Any, **__: Any) -> None:
@@ -175,13 +202,14 @@ def _push_frame(
 def plan(patch: Patch) -> None:
     patch.require(_STTPipeline, "_stt_node", "_audio_ch", "audio_ch", "event_ch")
     patch.require(AudioRecognition, "_session", "_stt", "_stt_pipeline", "_stt_consumer_atask")
-    patch.require(AgentActivity, "_audio_recognition", "vad")
+    patch.require(AgentActivity, "_session", "_audio_recognition", "_turn_detection", "vad")
     patch.require(stt.RecognizeStream, "_task", "_input_ch", "_needed_sr", "start_time_offset")
     if upstream_is_at_least("1.6.6"):
-        patch.require(AgentSession, "_stt_error_counts")
+        patch.require(_STTPipeline, "_is_closing")
     supervise(patch, _STTPipeline, "_stt_pump", _Stream)
     supervise(patch, AudioRecognition, "_stt_consumer", _Reader)
     patch.before(_STTPipeline, "aclose", _note_closed)
-    patch.before(AgentSession, "_user_input_transcribed", _count_transcript)
+    patch.before(AgentActivity, "on_final_transcript", _count_transcript)
+    patch.before(AgentActivity, "_on_error", _note_retry)
     patch.before(stt.RecognizeStream, "__aiter__", _follow)
     patch.wrap(stt.RecognizeStream, "push_frame", _push_frame)
