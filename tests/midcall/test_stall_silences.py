@@ -3,13 +3,14 @@
 import asyncio
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from livekit.agents import llm
 from livekit.plugins.faults import ToolCall
 
 from midcall.stall_rig import Clerk, Detector, Line, PausingOutput, words
-from support import events, reached, settle
+from support import events, our_logs, reached, settle
 
 REPLY = "All right then."
 PAUSING = {"interruption": {"mode": "vad", "resume_false_interruption": True}}
@@ -242,15 +243,36 @@ async def test_a_greeting_that_waits_for_someone_to_pick_up(faults, caller):
     await call.end()
 
 
-async def test_a_server_that_announces_the_turn_after_its_reply(faults):
+@pytest.mark.parametrize("reply", ["is playing", "has been played", "was interrupted"])
+async def test_a_server_that_announces_the_turn_after_its_reply(faults, reply):
+    """As Gemini does, once it thinks that the reply has been played."""
     call = await Line(faults, [words(3)], realtime={"turn_detection": True}).start()
     [server] = call.model.sessions
     server.emit("input_speech_started", llm.InputSpeechStartedEvent())
     await call.server_replies()
     await reached(faults, "realtime.frame")
+    if reply != "is playing":
+        await settle(4 if reply == "has been played" else 1)
+        await call.session.interrupt()
     server.emit("input_speech_stopped", llm.InputSpeechStoppedEvent(False))
     await settle(60)
     assert (len(call.heard), call.stalls) == (1, [])
+    await call.server_hears_a_turn()
+    await settle(60)
+    assert call.named == [("realtime", "realtime")]
+
+
+async def test_a_servers_turn_that_the_application_drops(faults):
+    call = await Line(faults, realtime={"turn_detection": True}).start()
+    await call.server_hears_a_turn()
+    await call.session.interrupt()
+    await settle(60)
+    assert call.stalls == []
+
+
+async def test_an_output_that_a_test_gives_a_mock_for_a_frame(faults, caplog):
+    await PausingOutput(faults).capture_frame(mock.Mock())
+    assert our_logs(caplog) == []
 
 
 @pytest.mark.parametrize("then", ["replies", "is told not to", "has nothing to answer"])

@@ -77,6 +77,7 @@ def _on_user_state(_: object, clock: StallClock, event: UserStateChangedEvent) -
 def _on_speech(_: object, clock: StallClock, event: SpeechCreatedEvent) -> None:
     if event.source == "generate_reply":
         clock.expect_from_server(None)
+        clock.reply_has_begun = True
 
 
 def _on_tools(
@@ -116,11 +117,22 @@ def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
         clock.turn_ended(self)
 
 
+def _note_server_hears(self: AgentActivity, *_: object, **__: object) -> None:
+    if clock := _clock_of(self._session):
+        clock.reply_has_begun = False
+
+
+def _note_interruption(self: AgentSession[Any], *_: object, **__: object) -> None:
+    """It also drops a reply that a realtime model has not yet announced."""
+    if clock := _clock_of(self):
+        clock.expect_from_server(None)
+
+
 def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
     clock = _clock_of(self._session)
-    # Some plugins send this when the reply has been generated, and not when the caller stops.
+    # Some plugins send this when the reply has been played, and not when the caller stops.
     answered = self._speech_q or (self._current_speech and not self._current_speech.done())
-    if clock and not answered and debts.server_takes_turns(self):
+    if clock and not (answered or clock.reply_has_begun) and debts.server_takes_turns(self):
         clock.expect_from_server(self)
         clock.turn_ended(self)
 
@@ -180,6 +192,8 @@ def plan(patch: Patch) -> None:
     patch.after(AgentActivity, "_resume_authorization", _review)
     patch.after(AudioRecognition, "_run_eou_detection", _note_turn_detection)
     patch.after(AgentActivity, "on_end_of_turn", _note_turn)
+    patch.after(AgentSession, "interrupt", _note_interruption)
+    patch.before(AgentActivity, "_on_input_speech_started", _note_server_hears)
     patch.after(AgentActivity, "_on_input_speech_stopped", _note_servers_turn)
     patch.wrap(agent_activity, "perform_llm_inference", functools.partial(_follow_node, "llm"))
     patch.wrap(agent_activity, "perform_tts_inference", functools.partial(_follow_node, "tts"))

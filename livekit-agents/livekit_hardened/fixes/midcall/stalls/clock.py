@@ -65,6 +65,8 @@ class StallClock:
         self._failed_at = -math.inf
         self._server_owes: AgentActivity | None = None
         """Its realtime model should reply unasked, so nothing is running here either."""
+        self.reply_has_begun = False
+        """Since the realtime model last said that the caller had begun."""
 
     # What happens in the session
 
