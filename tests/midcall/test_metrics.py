@@ -2,16 +2,17 @@
 
 import collections
 import re
+import threading
 
 import pytest
 from livekit.agents import Agent, function_tool, llm
 from livekit.plugins import faults as fakes
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Counter
 
 from failover.rigs import REQUESTS, Rig
 from failover.talk import Phone
 from livekit_hardened import metrics, set_hedge_delay
-from support import ROOT, before, reached, settle
+from support import ROOT, before, our_logs, reached, settle
 
 
 def samples():
@@ -133,7 +134,7 @@ async def test_two_realtime_models_of_one_name_differ_in_position(faults, counte
 
 @pytest.mark.skipif(before("1.9.0"), reason="the adapter came in 1.9.0")
 async def test_a_decision_models_failover_is_counted(faults, counted):
-    from failover.decisions import Judges
+    from livekit_hardened.confirm.decisions import Judges
 
     faults.fail("primary.evaluate")
     assert await Judges(faults).decide() == "backup"
@@ -165,3 +166,25 @@ def test_the_docs_list_each_metric_and_no_other():
     assert sorted(listed) == sorted(metric.name for metric in declared)
     served = tuple(name.replace(".", "_") for name in listed)
     assert all(name.startswith(served) for name in re.findall(r"lk_hardened_\w+", page))
+
+
+def test_a_directory_that_no_worker_has_created_costs_one_warning(caplog, monkeypatch, tmp_path):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
+    for _ in range(2):
+        metrics.DEAD_AIR.record(1)
+        metrics.STALLS.record(cause="tool")
+    assert [record.levelname for record in our_logs(caplog)] == ["WARNING"]
+
+
+def test_a_series_that_another_thread_creates_meanwhile_is_left_alone(monkeypatch, tmp_path):
+    class Cause(str):
+        def __str__(self):  # the client calls this as it creates our series
+            thread = threading.Thread(target=lambda: Counter("theirs", "", registry=None).inc())
+            thread.start()
+            thread.join()
+            return "ours"
+
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    metrics.STALLS.record(cause=Cause("ours"))
+    written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert (b"ours" in written, b"theirs" in written) == (True, False)

@@ -20,6 +20,7 @@ _DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
 _creating = threading.Lock()
 _series: dict[tuple[object, ...], Counter | Histogram] = {}
+_unusable: set[str | None] = set()
 
 
 def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> None:
@@ -27,8 +28,15 @@ def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> Non
     directory = os.environ.get(_DIRECTORY)
     key = (metric, directory, *(labels[name] for name in metric.fixed_labels))
     if (series := _series.get(key)) is None:
-        with _creating:
-            series = _series[key] = _create(metric, directory, key[2:])
+        if directory in _unusable:
+            return
+        try:
+            with _creating:
+                series = _series[key] = _create(metric, directory, key[2:])
+        except OSError as error:  # only a worker creates it, and a script or a test has none
+            _unusable.add(directory)
+            logger.warning("cannot write the lk_hardened_* metrics to %s: %s", _DIRECTORY, error)
+            return
     if isinstance(series, Histogram):
         series.observe(value)
     else:
@@ -37,9 +45,15 @@ def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> Non
 
 def _create(metric: metrics.Metric, directory: str | None, labels: tuple[object, ...]) -> Any:
     words = [str(label).lower() if isinstance(label, bool) else label for label in labels]
-    usual = values.ValueClass
+    usual, thread = values.ValueClass, threading.get_ident()
+
+    def value(*args: Any, **kwargs: Any) -> Any:
+        # Another job's thread may be creating a series of the application's at this moment.
+        kind = _values_in(directory) if threading.get_ident() == thread else usual
+        return kind(*args, **kwargs)
+
     if directory:  # the client has no other way to choose a series' file
-        values.ValueClass = _values_in(directory)
+        values.ValueClass = value
     try:
         family = _family(metric, directory)
         return family.labels(*words) if words else family
