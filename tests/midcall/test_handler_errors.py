@@ -100,3 +100,13 @@ async def test_an_emit_inside_a_handler_raises_to_that_handler(faults):
     await line.say("hello")
     await settle()
     assert len(caught) == 1
+
+
+async def test_so_does_an_emit_in_a_task_that_is_itself_called_emit():
+    async def emit():
+        mine.emit("x", 1)
+
+    mine = rtc.EventEmitter()
+    mine.on("x", len)
+    with pytest.raises(TypeError):
+        await asyncio.create_task(emit())

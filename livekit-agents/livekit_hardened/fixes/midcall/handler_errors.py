@@ -26,9 +26,13 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _application_emitted(frame: FrameType | None) -> bool:
+def _is_emit_of(emitter: object, frame: FrameType) -> bool:
+    return frame.f_code.co_name == "emit" and frame.f_locals.get("self") is emitter
+
+
+def _application_emitted(emitter: object, frame: FrameType | None) -> bool:
     """Looks past our wrappers, and past any subclass's `emit`."""
-    while frame and (frame.f_code.co_name == "emit" or _package(frame) == "livekit_hardened"):
+    while frame and (_package(frame) == "livekit_hardened" or _is_emit_of(emitter, frame)):
         frame = frame.f_back
     return frame is not None and _package(frame) not in _NOT_THE_APPLICATION
 
@@ -42,7 +46,7 @@ def _emit(original: Original, self: EventEmitter[Any], event: object, *args: Any
     try:
         return original(self, event, *args, **kw)
     except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
-        if _application_emitted(sys._getframe()) or _goes_in_close_report(self, event):
+        if _application_emitted(self, sys._getframe()) or _goes_in_close_report(self, event):
             raise
         logger.exception("a handler of the %r event failed; carrying on", event)
         return None
