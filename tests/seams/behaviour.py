@@ -67,6 +67,7 @@ async def loop_restart():
     faults.fail("stt.open", ValueError())
     closes = events(session, "close")
     await session.start(Agent(instructions=""))
+    session.input.audio.say("hello")
     await settle(60)
     return results, [event.reason.value for event in closes]
 
