@@ -315,10 +315,9 @@ async def test_a_reply_is_spoken_once_and_a_tool_runs_once_however_close_the_fin
     rng, charges, names = random.Random(seed), [], ("a", "b", "c")
 
     class Model(fakes.LLM):
-        def chat(self, *, chat_ctx, **options):
+        async def _answer(self, chat_ctx, tools):
             paid = chat_ctx.items[-1].type == "function_call_output"
-            self._replies = iter([f"Paid, says {self.label}." if paid else fakes.ToolCall("pay")])
-            return super().chat(chat_ctx=chat_ctx, **options)
+            return [f"Paid, says {self.label}." if paid else fakes.ToolCall("pay")]
 
     @function_tool
     async def pay():
