@@ -14,10 +14,9 @@ REPLY = "The card has been charged in full. There is nothing more to pay."
 
 
 class Model(fakes.LLM):
-    def chat(self, *, chat_ctx, **options):
+    async def _answer(self, chat_ctx, tools):
         paid = chat_ctx.items[-1].type == "function_call_output"
-        self._replies = iter([REPLY if paid else fakes.ToolCall("pay")])
-        return super().chat(chat_ctx=chat_ctx, **options)
+        return [REPLY if paid else fakes.ToolCall("pay")]
 
 
 async def call(seed):

@@ -25,8 +25,10 @@ class Model(fakes.LLM):
     def model(self):
         return self.label
 
+    async def _answer(self, chat_ctx, tools):
+        return [f"I am {self.label}."]
+
     def chat(self, **options):
-        self._replies = iter([f"I am {self.label}."])
         stream = super().chat(**options)
         stream._event_ch.send_nowait(llm.ChatChunk(id=self.label, delta={"role": "assistant"}))
         return stream

@@ -72,7 +72,10 @@ def _spawn(adoption: _Adoption | None, work: Any, helper: bool, options: dict[st
     serves = served_task() if helper and adoption[1] is not Role.PROBE else None
     if asyncio.get_running_loop().get_task_factory() is None:
         task = asyncio.create_task(work, **options)
-        _adopt(task, adoption, serves)
+        try:  # `_adopt`, without its call: this runs twenty times a turn
+            adoption[0].tasks.adopt(task, adoption[1], adoption[2], serves)
+        except Exception:
+            log_own_error("adopting a task")
         return task
 
     # The factory may be eager, and run the first step before it returns the task.

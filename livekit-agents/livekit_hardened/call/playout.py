@@ -71,7 +71,7 @@ playout_of = attached("playout", lambda _: Playout())
 def _accept(self: io.AudioOutput, frame: rtc.AudioFrame, *_: Any, **__: Any) -> None:
     # Tests of an output put mocks in a frame's place.
     if isinstance(seconds := getattr(frame, "duration", None), float):
-        playout_of(self).accept(seconds)
+        (getattr(self, _playout.field, None) or playout_of(self)).accept(seconds)
 
 
 def _start(self: io.AudioOutput, *_: Any, **__: Any) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from livekit.rtc import EventEmitter
@@ -40,6 +41,10 @@ class _Handlers(dict[_Handler, int]):
 
 
 def _arity(handler: _Handler) -> int:
+    # Upstream adds one for each reply, and `inspect.signature` is slow.
+    if type(handler) is FunctionType and not vars(handler):
+        code = handler.__code__
+        return sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount
     try:
         kinds = [parameter.kind for parameter in inspect.signature(handler).parameters.values()]
     except ValueError:  # some built-ins publish no signature

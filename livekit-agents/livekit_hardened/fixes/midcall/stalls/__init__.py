@@ -34,7 +34,7 @@ _clock = Slot[StallClock]("clock")
 
 
 def _clock_of(session: object) -> StallClock | None:
-    clock = _clock.get(session)
+    clock = getattr(session, _clock.field, None)
     # Tests put mocks in a session's place.
     return clock if isinstance(clock, StallClock) and not clock.closed else None
 

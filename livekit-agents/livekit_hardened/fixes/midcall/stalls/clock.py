@@ -146,7 +146,7 @@ class StallClock:
         session, activity = self._session, self._session._activity
         if not debts.may_speak(session):
             return False
-        if self._is_handing_off() or self._failure:
+        if self._failure or (self.handoffs and self._is_handing_off()):
             return True
         return activity is not None and (
             debts.is_replying(activity)

@@ -46,9 +46,10 @@ def speeches(activity: AgentActivity) -> Iterator[SpeechHandle]:
 
 
 def is_replying(activity: AgentActivity) -> bool:
-    if turn_hook(activity) or greeting_hook(activity):
-        return True
-    return any(not speech.interrupted for speech in speeches(activity))
+    for speech in speeches(activity):
+        if not speech.interrupted:
+            return True
+    return bool(turn_hook(activity) or greeting_hook(activity))
 
 
 def turn_detection(activity: AgentActivity) -> Task | None:
