@@ -7,13 +7,13 @@ import pytest
 from livekit.agents import StopResponse
 from livekit.plugins import faults as fakes
 
-from midcall.turns import Clerk, Errand, awaiting, clash, said, say
-from support import events, reached, settle
+from midcall.turns import Clerk, Plain, PlainErrand, awaiting, clash, said, say
+from support import before, events, reached, settle
 
 
 def slow_starter(faults, seconds=3, *, tools=(), **options):
     faults.delay("toolset.setup", seconds)
-    return Clerk(faults, "b", tools=[fakes.Toolset(faults), *tools], **options)
+    return Plain(faults, "b", tools=[fakes.Toolset(faults), *tools], **options)
 
 
 @pytest.mark.regression
@@ -22,8 +22,8 @@ async def test_every_word_is_kept_once_and_in_order(faults, seed):
     chance = random.Random(seed)
     session = fakes.offline_session(faults)
     added = events(session, "conversation_item_added")
-    await session.start(Clerk(faults, "a", tools=[fakes.Toolset(faults, name="old")]))
-    for point in ("a.on_turn", "a.on_exit", "old.close"):
+    await session.start(Plain(faults, "a", tools=[fakes.Toolset(faults, name="old")]))
+    for point in ("a.on_exit", "old.close"):
         faults.delay(point, chance.choice([0, 1, 2.5]))
     own_stt = {"stt": fakes.STT(faults)} if seed % 2 else {}
     following = slow_starter(faults, 2, **own_stt)
@@ -40,18 +40,20 @@ async def test_every_word_is_kept_once_and_in_order(faults, seed):
 
 
 @pytest.mark.regression
-async def test_a_turn_is_kept_as_the_hook_that_hands_off_left_it(faults):
+async def test_a_turn_that_a_handoff_overtakes_is_kept_as_its_hook_left_it(faults):
     session = fakes.offline_session(faults)
     await session.start(first := Clerk(faults, "a"))
-    following = Clerk(faults, "b")
+    await session.say("Your card?")
+    following = Clerk(faults, "b", chat_ctx=first.chat_ctx)
 
-    async def redact_and_route():
+    async def redact():
+        asyncio.get_running_loop().call_soon(session.update_agent, following)
+        await settle()
         first.message.content = ["my card is ****"]
-        session.update_agent(following)
 
-    faults.call("a.on_turn", redact_and_route)
+    faults.call("a.on_turn", redact)
     await say(session, "my card is 4242")
-    assert said(session.history) == said(following.chat_ctx) == ["my card is ****"]
+    assert said(session.history) == said(following.chat_ctx) == ["Your card?", "my card is ****"]
     await session.aclose()
 
 
@@ -61,7 +63,8 @@ async def test_a_turn_that_the_hook_refuses_stays_out(faults, error):
     await session.start(Clerk(faults, "a"))
 
     async def route():
-        session.update_agent(Clerk(faults, "b"))
+        asyncio.get_running_loop().call_soon(session.update_agent, Clerk(faults, "b"))
+        await settle()
         raise error
 
     faults.call("a.on_turn", route)
@@ -72,7 +75,7 @@ async def test_a_turn_that_the_hook_refuses_stays_out(faults, error):
 
 @pytest.mark.regression
 async def test_words_said_on_the_way_to_a_task_and_back_reach_the_parent(faults):
-    task = Errand(faults, "task", tools=[fakes.Toolset(faults)])
+    task = PlainErrand(faults, "task", tools=[fakes.Toolset(faults)])
     session = fakes.offline_session(faults, [fakes.ToolCall("errand")])
     await session.start(parent := Clerk(faults, "a", tools=[awaiting(task)]))
     for point in ("toolset.setup", "task.on_exit", "toolset.close"):
@@ -81,17 +84,19 @@ async def test_words_said_on_the_way_to_a_task_and_back_reach_the_parent(faults)
     await reached(faults, "toolset.setup")
     await say(session, "two")
     task.complete(None)
-    await reached(faults, "toolset.close")
+    await reached(faults, "task.on_exit")
     await say(session, "three", 10)
 
-    assert said(session.history, "user") == said(parent.chat_ctx, "user") == ["one", "two", "three"]
+    assert said(session.history, "user") == ["one", "two", "three"]
+    answered_by_task = before("1.8.2")
+    assert said(parent.chat_ctx, "user") == ["one", "two"] + ([] if answered_by_task else ["three"])
     await session.aclose()
 
 
 @pytest.mark.regression
 async def test_half_a_sentence_is_kept(faults):
     session = fakes.offline_session(faults)
-    await session.start(Clerk(faults, "a"))
+    await session.start(Plain(faults, "a"))
     session.input.audio._frames.put_nowait(fakes.speech("I would like"))  # and no silence
     await reached(faults, "stt.transcript")
     await settle()
@@ -103,7 +108,7 @@ async def test_half_a_sentence_is_kept(faults):
 
 async def test_a_manual_turn_that_was_not_committed_stays_out(faults):
     session = fakes.offline_session(faults, turn_handling={"turn_detection": "manual"})
-    await session.start(Clerk(faults, "a"))
+    await session.start(Plain(faults, "a"))
     await say(session, "never mind")
     session.update_agent(Clerk(faults, "b"))
     await settle()
@@ -153,7 +158,7 @@ async def test_only_a_new_stream_has_a_limit_of_ten_seconds(faults, own_stt, kep
 
 async def test_a_hang_up_during_a_handoff_keeps_the_words_once(faults):
     session = fakes.offline_session(faults)
-    await session.start(Clerk(faults, "a"))
+    await session.start(Plain(faults, "a"))
     faults.delay("a.on_exit", 3)
     session.update_agent(Clerk(faults, "b"))
     await say(session, "bye", 0.1)

@@ -9,8 +9,8 @@ from livekit.plugins.faults.realtime import RealtimeSession
 from support import settle
 
 
-class Hooks:
-    """Points: `<name>.on_enter`, `<name>.on_exit` and `<name>.on_turn`."""
+class Doors:
+    """Points: `<name>.on_enter` and `<name>.on_exit`."""
 
     def __init__(self, faults, name, **options):
         super().__init__(instructions="", **options)
@@ -22,9 +22,21 @@ class Hooks:
     async def on_exit(self):
         await self.faults.at(f"{self.name}.on_exit")
 
+
+class Hooks(Doors):
+    """Also `<name>.on_turn`."""
+
     async def on_user_turn_completed(self, turn_ctx, new_message):
         self.message = new_message
         await self.faults.at(f"{self.name}.on_turn")
+
+
+class Plain(Doors, Agent):
+    pass
+
+
+class PlainErrand(Doors, AgentTask):
+    pass
 
 
 class Clerk(Hooks, Agent):

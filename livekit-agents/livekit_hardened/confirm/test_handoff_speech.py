@@ -14,8 +14,10 @@ async def test_words_said_during_a_handoff_are_in_the_history(faults):
             await faults.at("on_exit")
 
     session = fakes.offline_session(faults)
-    await session.start(Leaving(instructions=""))
-    session.update_agent(billing := Agent(instructions="", tools=[fakes.Toolset(faults)]))
+    await session.start(first := Leaving(instructions=""))
+    await session.say("One moment.")
+    billing = Agent(instructions="", chat_ctx=first.chat_ctx, tools=[fakes.Toolset(faults)])
+    session.update_agent(billing)
     for point in ("on_exit", "toolset.setup"):
         faults.delay(point, 3)
     for point in ("on_exit", "toolset.setup"):

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import json
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
@@ -54,12 +56,22 @@ def _turn_into_error(result: ToolExecutionOutput, text: str) -> None:
     result.fnc_call_out.is_error = True
 
 
+def _stock_follows_last(results: list[ToolExecutionOutput]) -> bool:
+    """Before 1.8.3 it sees a clash only between neighbours."""
+    hands_off = [result.agent_task is not None for result in results]
+    clash = any(map(all, itertools.pairwise(hands_off)))
+    return hands_off[-1] and not clash and not upstream_is_at_least("1.8.3")
+
+
 def _amend(results: list[ToolExecutionOutput], *, may_reply: bool) -> None:
     for result in results:
-        if not (result.fnc_call_out or result.raw_exception or result.agent_task):
+        has_spoken = isinstance(result.raw_output, SpeechHandle)  # `return session.say(...)`
+        if not (result.fnc_call_out or result.raw_exception or result.agent_task or has_spoken):
             _turn_into_error(result, INVALID)
             _ask_for_reply(result, may_reply)
 
+    if _stock_follows_last(results):
+        return
     handoffs = [result for result in results if result.agent_task is not None]
     if len({id(result.agent_task) for result in handoffs}) > 1:
         names = ", ".join(result.fnc_call.name for result in handoffs)
@@ -72,6 +84,23 @@ def _amend(results: list[ToolExecutionOutput], *, may_reply: bool) -> None:
             repeat.agent_task = None
         if not upstream_is_at_least("1.8.3"):  # only the last result's handoff counts
             results.sort(key=lambda result: result.agent_task is not None)
+
+
+def _can_refuse(session: AgentSession[Any], speech: SpeechHandle, call: llm.FunctionCall) -> bool:
+    """An agent that is leaving owes no reply, and providers reject a second output for one id."""
+    activity = session._activity
+    if activity is None or activity.scheduling_paused or activity._new_turns_blocked:
+        return False
+    items = (*activity.agent._chat_ctx.items, *speech.chat_items)
+    return not any(i.type == "function_call_output" and i.call_id == call.call_id for i in items)
+
+
+def _drop_broken_arguments(call: llm.FunctionCall) -> None:
+    """They would fail every later request. Upstream repairs only those of a call that it runs."""
+    with contextlib.suppress(ValueError):
+        if isinstance(json.loads(call.arguments), dict):
+            return
+    call.arguments = "{}"
 
 
 async def _execute_tools(
@@ -92,6 +121,9 @@ async def _execute_tools(
         async for call in function_stream:
             yield call  # upstream logs it, and runs nothing
             try:
+                if not _can_refuse(session, speech_handle, call):
+                    continue
+                _drop_broken_arguments(call)
                 tool_execution_started_cb(call)
                 _ask_for_reply(refusal := _error(call, NOT_ALLOWED), False)
                 tool_execution_completed_cb(refusal)
@@ -170,6 +202,7 @@ def _output_after_interruption(
 ) -> llm.FunctionCallOutput | None:
     own = (result for result in ran if result.fnc_call.call_id == call.call_id)
     result = next(own, None) or _error(call, INTERRUPTED)
+    _drop_broken_arguments(call)
     if result.agent_task is not None:
         _turn_into_error(result, HANDOFF_INTERRUPTED)
     _ask_for_reply(result, False)
@@ -208,14 +241,16 @@ def _context_lock(activity: AgentActivity) -> contextlib.AbstractAsyncContextMan
 
 def plan(patch: Patch) -> None:
     patch.require(ToolExecutionOutput, "fnc_call", "fnc_call_out", "agent_task", "raw_exception")
+    patch.require(ToolExecutionOutput, "raw_output")
     holder = llm.FunctionCallOutput if upstream_is_at_least("1.7.0") else ToolExecutionOutput
     patch.require(holder, "reply_required")
     patch.require(_ToolOutput, "output")
     patch.require(llm.GenerationCreatedEvent, "function_stream")
-    patch.require(AgentSession, "_closing")
+    patch.require(AgentSession, "_closing", "_activity")
     patch.require(Agent, "_chat_ctx")
     patch.require(SpeechHandle, "chat_items", "num_steps", "interrupted")
     patch.require(AgentActivity, "_rt_session", "session", "agent")
+    patch.require(AgentActivity, "scheduling_paused", "_new_turns_blocked")
     if upstream_is_at_least("1.8.9"):
         patch.require(AgentActivity, "_rt_chat_ctx_lock")
     patch.calls(llm.ChatContext, "_upsert_item", ...)
