@@ -143,7 +143,7 @@ async def handoff_speech():
         faults.delay(f"{n}.on_exit", 3)
         await turns.say(session, "in the hook", 1)
         tools = [fakes.Toolset(faults)]
-        session.update_agent(turns.Clerk(faults, str(n + 1), tools=tools, **options))
+        session.update_agent(turns.Plain(faults, str(n + 1), tools=tools, **options))
         await turns.say(session, "leaving", 0)
         await reached(faults, "toolset.setup", n + 1)
         await turns.say(session, "starting", 10)
