@@ -127,11 +127,19 @@ print(stock, time.perf_counter() - began)
 
 
 def sessions():
+    # Two processes differ by a few percent however often they are sampled, so use several pairs.
+    closes, turns = [], []
+    for _ in range(7):
+        with workers("sessions") as pair:
+            closes += sample(pair, "close", 9)
+            turns += sample(pair, "turn", 31)
+    stock, ours = typical(closes)
+    row("healthy close", in_ms(stock, ours), (ours - stock) * 1e3, 1, " ms more")
+    stock, ours = typical(turns)
+    row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.08)
     with workers("sessions") as pair:
-        stock, ours = compare(pair, "close", 41)
-        row("healthy close", in_ms(stock, ours), (ours - stock) * 1e3, 1, " ms more")
-        stock, ours = compare(pair, "turn", 151)
-        row("healthy turn, CPU", in_ms(stock, ours), ours / stock, 1.08)
+        idle = [ask(worker, "idle_wake_ups") for worker in pair]
+        row("an idle hour", f"stock {idle[0]} timers, fixed {idle[1]}", idle[1] - idle[0], 0, "")
         late = ask(pair[1], "stuck_together")
         row("200 stuck sessions at once", "past a budget of 1 + 1 s", late, 1, " s")
 

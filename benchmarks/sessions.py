@@ -73,6 +73,26 @@ def turn():
     return run(ten())
 
 
+def idle_wake_ups():
+    """The timers that fire in an hour after a turn, while the caller says nothing."""
+
+    async def main():
+        loop, fired = asyncio.get_running_loop(), []
+        call_at = loop.call_at
+
+        def counting(when, callback, *args, **options):
+            return call_at(when, lambda: (fired.append(when), callback(*args)), **options)
+
+        loop.call_at = counting
+        async with await started(Faults()) as session:
+            await one_turn(session)
+            fired.clear()
+            await asyncio.sleep(3600)
+            return len(fired) - 1
+
+    return run(main(), timeout=1e6)
+
+
 def stuck_together():
     async def main():
         faults = Faults()

@@ -92,7 +92,8 @@ class Share:
         _enclosing.set(self._before)
         if self._outer:
             self._outer._inner -= 1
-            self._outer._start_timer()
+            if self._outer._at < math.inf:
+                self._outer._start_timer()
         self.expired = error in self._raised
         # Tasks created in the block keep this object in their context.
         self._task = self._before = self._outer = self._on_expiry = self._timer = None

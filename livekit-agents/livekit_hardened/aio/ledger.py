@@ -85,7 +85,7 @@ class Step:
     @property
     def due(self) -> bool:
         """Not released, and not yet attempted in this round."""
-        untried = not (self.running or self.postponed) and self.round < self._ledger.round
+        untried = self.round < self._ledger.round and not (self.running or self.postponed)
         return untried and self.pending
 
     def __enter__(self) -> None:

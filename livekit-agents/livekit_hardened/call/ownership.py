@@ -56,7 +56,10 @@ _ROLES = {
 }
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
-_FIXED_NAMES = ("Future", "Event", "Task", "CancelledError", "FIRST_COMPLETED", "iscoroutine")
+_FIXED_NAMES = (
+    *("Future", "Event", "Task", "CancelledError", "TimeoutError", "FIRST_COMPLETED"),
+    *("iscoroutine", "current_task", "get_running_loop"),
+)
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 

@@ -26,7 +26,7 @@ _unusable: set[str | None] = set()
 def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> None:
     # The worker sets the variable as it starts, long after the client has made up its mind.
     directory = os.environ.get(_DIRECTORY)
-    key = (metric, directory, *(labels[name] for name in metric.fixed_labels))
+    key = (metric, directory, *map(labels.__getitem__, metric.fixed_labels))
     if (series := _series.get(key)) is None:
         if directory in _unusable:
             return

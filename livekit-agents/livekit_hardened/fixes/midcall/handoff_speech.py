@@ -10,11 +10,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import inspect
 import time
 from collections import deque
 from dataclasses import dataclass
-from types import FunctionType
+from types import MethodType
 from typing import Any
 
 from livekit import rtc
@@ -116,7 +115,9 @@ async def _run_hook(original: Original, self: Agent, *args: Any, **kwargs: Any) 
 def _watch_hook(activity: AgentActivity) -> _Turn | None:
     """None if the hook is no plain method of the class, so that we cannot see what it decides."""
     agent = activity.agent
-    if _HOOK in vars(agent) or type(inspect.getattr_static(agent, _HOOK)) is not FunctionType:
+    hook = getattr(agent, _HOOK)
+    is_bound = type(hook) is MethodType and hook.__self__ is agent
+    if not is_bound or hook.__func__ is not getattr(type(agent), _HOOK):
         return None
     wrap_subclass(type(agent), _HOOK, _run_hook)
     return _turn.set(asyncio.current_task(), _Turn(activity))

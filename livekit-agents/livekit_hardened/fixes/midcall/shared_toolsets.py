@@ -123,7 +123,8 @@ async def _leave_open(*_: object) -> None:
 async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_intercepting(_hand_over(self), "aclose", _leave_open))
+            if kept := _hand_over(self):
+                stack.enter_context(_intercepting(kept, "aclose", _leave_open))
         except Exception:
             log_own_error("listing an agent's toolsets")
         return await original(self, *args, **kwargs)

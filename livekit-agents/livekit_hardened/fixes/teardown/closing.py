@@ -180,7 +180,8 @@ class Close:
         for old in call.resources.take_left_over():
             watch_owned(call, old.target, old.name, inline=True)
         for step in [*call.ledger.steps, *call.resources.owned()]:
-            release_if_due(call, step)
+            if step.due:
+                release_if_due(call, step)
         with call.deadline.share(1.0):
             while tasks := [*self._own_tasks(), *self._toolsets_closing()]:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -144,15 +144,14 @@ class StallClock:
 
     def _is_owed(self) -> bool:
         session, activity = self._session, self._session._activity
-        if not debts.may_speak(session):
-            return False
-        if self._failure or (self.handoffs and self._is_handing_off()):
-            return True
-        return activity is not None and (
-            debts.is_replying(activity)
-            or debts.turn_detection(activity) is not None
-            or self._server_owes is activity
-        )
+        is_due = self._failure or (self.handoffs and self._is_handing_off())
+        if not is_due and activity is not None:
+            is_due = (
+                debts.is_replying(activity)
+                or debts.turn_detection(activity) is not None
+                or self._server_owes is activity
+            )
+        return bool(is_due) and debts.may_speak(session)
 
     def _is_handing_off(self) -> bool:
         # Without the lock, a handoff only waits for `on_enter`.

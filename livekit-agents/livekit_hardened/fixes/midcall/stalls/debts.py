@@ -21,7 +21,7 @@ _greeted = Slot[bool]("greeted")
 
 def may_speak(session: AgentSession[Any]) -> bool:
     """Not without audio, nor while answering-machine detection holds the agent back."""
-    if session._closing or session.output.audio is None or not session.output.audio_enabled:
+    if session._closing or (output := session.output).audio is None or not output.audio_enabled:
         return False
     return session._activity is None or session._activity._authorization_allowed.is_set()
 
