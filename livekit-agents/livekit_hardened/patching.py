@@ -23,6 +23,7 @@ class _Layer(NamedTuple):
     outermost: bool
     is_note: bool = False
     """The wrapper only looks at the arguments, before the original runs."""
+    is_decorator: bool = False
 
 
 class _Method:
@@ -50,11 +51,15 @@ class _Method:
                 continue
             if notes:
                 function, notes = _noting(function, notes, self._name, is_async=False), []
-            function = functools.partial(layer.wrapper, function)
-        if self.layers:
+            if layer.is_decorator:
+                function = layer.wrapper(function)
+            else:
+                function = functools.partial(layer.wrapper, function)
+        if notes or isinstance(function, functools.partial):
             is_async = _is_async(self._body) and not any(layer.bare for layer in self.layers)
-            outside = _noting(function, notes, self._name, is_async=is_async)
-            function = functools.wraps(self._body)(outside)
+            function = _noting(function, notes, self._name, is_async=is_async)
+        if self.layers:
+            function = functools.wraps(self._body)(function)
         setattr(self._owner, self._name, function)
 
 
@@ -107,6 +112,11 @@ class Patch(Seams):
         """
         self.fits(owner, name, wrapper, skip=1)
         self._add(owner, name, _Layer(wrapper, bare, outermost))
+
+    def decorate(self, owner: Any, name: str, decorator: Callable[[Original], Original]) -> None:
+        """Like `wrap`, with one frame less, for what runs on every audio frame or event."""
+        self.fits(owner, name, decorator(lambda: None), skip=0)
+        self._add(owner, name, _Layer(decorator, False, False, is_decorator=True))
 
     def before(self, owner: Any, name: str, note: Callable[..., object]) -> None:
         """Call `note` with the method's arguments first. An error in it costs the call nothing."""

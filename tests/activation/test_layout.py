@@ -88,7 +88,8 @@ def test_only_its_own_methods_change_a_call():
 
 def test_every_wrapper_accepts_keywords_that_it_does_not_know():
     status()
-    wrappers = [layer.wrapper for m in patching._methods.values() for layer in m.layers]
+    layers = [layer for method in patching._methods.values() for layer in method.layers]
+    wrappers = [layer.wrapper(print) if layer.is_decorator else layer.wrapper for layer in layers]
     assert len(wrappers) > 50
     kinds = {w: [p.kind for p in inspect.signature(w).parameters.values()] for w in wrappers}
     assert [w for w in wrappers if inspect.Parameter.VAR_KEYWORD not in kinds[w]] == []

@@ -142,7 +142,6 @@ async def test_any_function_of_a_forced_close_that_raises_once(
     [
         (tasks.Tasks, "adopt"),
         (ownership, "_adoption_by"),
-        (ownership, "current_claim"),
         (call.Call, "note_activity"),
         (playout.Playout, "accept"),
         (streams, "watch_owned"),

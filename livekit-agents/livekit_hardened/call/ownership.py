@@ -22,7 +22,7 @@ from livekit.agents.voice.tool_executor import _ToolExecutor
 from ..patching import Original, Patch, log_own_error
 from ..seams import code_of, source_of, upstream_is_at_least
 from .call import Call, call_for_start, call_of
-from .tasks import Role, Task, current_claim, served_task
+from .tasks import CLAIM_FIELD, Claim, Role, Task, current_claim, served_task
 
 _Adoption = tuple[Call, Role, str | None]
 
@@ -73,15 +73,20 @@ def _spawn(adoption: _Adoption | None, work: Any, helper: bool, options: dict[st
     if adoption is None:
         return asyncio.create_task(work, **options)
     serves = served_task() if helper and adoption[1] is not Role.PROBE else None
-    if asyncio.get_running_loop().get_task_factory() is None:
-        task = asyncio.create_task(work, **options)
-        try:  # `_adopt`, without its call: this runs twenty times a turn
-            adoption[0].tasks.adopt(task, adoption[1], adoption[2], serves)
-        except Exception:
-            log_own_error("adopting a task")
-        return task
+    if asyncio.get_running_loop().get_task_factory() is not None:
+        return _spawn_by_factory(adoption, work, serves, options)
+    task = asyncio.create_task(work, **options)
+    try:  # `_adopt`, without its call: this runs twenty times a turn
+        adoption[0].tasks.adopt(task, adoption[1], adoption[2], serves)
+    except Exception:
+        log_own_error("adopting a task")
+    return task
 
-    # The factory may be eager, and run the first step before it returns the task.
+
+def _spawn_by_factory(
+    adoption: _Adoption, work: Any, serves: Task | None, options: dict[str, Any]
+) -> Task:
+    """The factory may be eager, and run the first step before it returns the task."""
     adopted = False
 
     def adopt_once(task: Task | None) -> None:
@@ -126,7 +131,7 @@ def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
     function = creator.f_code.co_name
     role = _ROLES.get(function, Role.BACKGROUND)
     if role is Role.SPEECH:
-        return _adoption(role)
+        return _inherited(role)
     if role is None or (call := _owner(creator)) is None:
         return None
     if task_name.startswith(_TOOL):
@@ -140,12 +145,14 @@ def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
     return call, role, None
 
 
-def _adoption(source: Role | FrameType, task_name: str | None = None) -> _Adoption | None:
+def _inherited(role: Role) -> _Adoption | None:
+    parent: Claim | None = getattr(asyncio.current_task(), CLAIM_FIELD, None)
+    return (parent.call, role, None) if parent else None
+
+
+def _adoption(creator: FrameType, task_name: str | None = None) -> _Adoption | None:
     try:
-        if isinstance(source, FrameType):
-            return _adoption_by(source, task_name or "")
-        parent = current_claim()
-        return (parent.call, source, None) if parent else None
+        return _adoption_by(creator, task_name or "")
     except Exception:
         log_own_error("finding a task's session")
         return None
@@ -179,19 +186,21 @@ class _Asyncio:
         role = self._role
         if role is Role.SPEECH and getattr(coro, "__name__", None) in _NODES:
             role = Role.NODE
-        adoption = _adoption(role or sys._getframe(1), options.get("name"))
+        adoption = _inherited(role) if role else _adoption(sys._getframe(1), options.get("name"))
         return _spawn(adoption, coro, self._helper, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
         # Upstream uses it for a reply's waits.
-        return _spawn(_adoption(Role.SPEECH), awaitable, False, {})
+        return _spawn(_inherited(Role.SPEECH), awaitable, False, {})
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
-        source = self._role or sys._getframe(1)
+        if not any(map(asyncio.iscoroutine, awaitables)):
+            return asyncio.gather(*awaitables, **options)
+        adoption = _inherited(self._role) if self._role else _adoption(sys._getframe(1))
         children = [
-            _spawn(_adoption(source), child, False, {}) if asyncio.iscoroutine(child) else child
+            _spawn(adoption, child, False, {}) if asyncio.iscoroutine(child) else child
             for child in awaitables
         ]
         return asyncio.gather(*children, **options)

@@ -13,7 +13,7 @@ from typing import Any
 from livekit import rtc
 from livekit.agents.voice import io
 
-from ..patching import Patch, Slot, attached
+from ..patching import Original, Patch, Slot, attached, log_own_error
 
 
 class Playout:
@@ -68,10 +68,19 @@ _playout = Slot[Playout]("playout")
 playout_of = attached("playout", lambda _: Playout())
 
 
-def _accept(self: io.AudioOutput, frame: rtc.AudioFrame, *_: Any, **__: Any) -> None:
-    # Tests of an output put mocks in a frame's place.
-    if isinstance(seconds := getattr(frame, "duration", None), float):
-        (getattr(self, _playout.field, None) or playout_of(self)).accept(seconds)
+def _counting(original: Original) -> Original:
+    async def capture_frame(
+        self: io.AudioOutput, frame: rtc.AudioFrame, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            # Tests of an output put mocks in a frame's place.
+            if isinstance(seconds := getattr(frame, "duration", None), float):
+                (getattr(self, _playout.field, None) or playout_of(self)).accept(seconds)
+        except Exception:
+            log_own_error("counting audio")
+        return await original(self, frame, *args, **kwargs)
+
+    return capture_frame
 
 
 def _start(self: io.AudioOutput, *_: Any, **__: Any) -> None:
@@ -96,7 +105,7 @@ def _stop(self: io.AudioOutput, *_: Any, interrupted: bool, **__: Any) -> None:
 
 def plan(patch: Patch) -> None:
     """For `Patch.include`."""
-    patch.before(io.AudioOutput, "capture_frame", _accept)
+    patch.decorate(io.AudioOutput, "capture_frame", _counting)
     patch.before(io.AudioOutput, "on_playback_started", _start)
     patch.before(io.AudioOutput, "pause", _pause)
     patch.before(io.AudioOutput, "resume", _resume)

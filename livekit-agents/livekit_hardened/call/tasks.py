@@ -51,13 +51,13 @@ class Claim:
 
 
 _claim = Slot[Claim]("claim")
-claim_of = _claim.get
+claim_of, CLAIM_FIELD = _claim.get, _claim.field
 
 
 def current_claim() -> Claim | None:
     """Set if a session owns the running task."""
     try:
-        return getattr(asyncio.current_task(), _claim.field, None)
+        return getattr(asyncio.current_task(), CLAIM_FIELD, None)
     except RuntimeError:  # no loop in this thread
         return None
 
@@ -71,7 +71,7 @@ def served_task() -> Task | None:
 def note_cancelled(futures: Iterable[object]) -> None:
     """Upstream is about to cancel these."""
     for future in futures:
-        if claim := getattr(future, _claim.field, None):
+        if claim := getattr(future, CLAIM_FIELD, None):
             claim.cancelled = True
 
 
@@ -86,7 +86,7 @@ class Tasks:
     def adopt(
         self, task: Task, role: Role, name: str | None = None, serves: Task | None = None
     ) -> None:
-        setattr(task, _claim.field, Claim(self._call, role, name, serves))
+        setattr(task, CLAIM_FIELD, Claim(self._call, role, name, serves))
         self._tasks.append(task)
         if role is Role.RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
             self._prune()
@@ -210,7 +210,7 @@ class Tasks:
         alive = []
         for task in self._tasks:
             if task.done():
-                setattr(task, _claim.field, None)  # upstream keeps a reply's tasks
+                setattr(task, CLAIM_FIELD, None)  # upstream keeps a reply's tasks
             else:
                 alive.append(task)
         self._tasks, self._prune_at = alive, 2 * len(alive) + _PRUNE_EVERY

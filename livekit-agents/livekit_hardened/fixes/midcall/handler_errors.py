@@ -42,16 +42,19 @@ def _goes_in_close_report(emitter: object, event: object) -> bool:
     return event == "close" and call is not None and call.closer is not None
 
 
-def _emit(original: Original, self: EventEmitter[Any], event: object, *args: Any, **kw: Any) -> Any:
-    try:
-        return original(self, event, *args, **kw)
-    except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
-        if _application_emitted(self, sys._getframe()) or _goes_in_close_report(self, event):
-            raise
-        logger.exception("a handler of the %r event failed; carrying on", event)
-        return None
+def _surviving_handlers(original: Original) -> Original:
+    def emit(self: EventEmitter[Any], event: object, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(self, event, *args, **kwargs)
+        except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
+            if _application_emitted(self, sys._getframe()) or _goes_in_close_report(self, event):
+                raise
+            logger.exception("a handler of the %r event failed; carrying on", event)
+            return None
+
+    return emit
 
 
 def plan(patch: Patch) -> None:
     patch.calls(EventEmitter, "emit", ..., ...)
-    patch.wrap(EventEmitter, "emit", _emit)
+    patch.decorate(EventEmitter, "emit", _surviving_handlers)

@@ -162,7 +162,10 @@ def _follow_node(cause: Cause, original: Original, /, *args: Any, **kwargs: Any)
             _safely(_note_failure, claim.call.session, cause, error)
 
     result, claim = original(*args, **kwargs), current_claim()
-    _safely(lambda: result[0].add_done_callback(note_end))
+    try:
+        result[0].add_done_callback(note_end)
+    except Exception:
+        log_own_error("watching for stalls")
     return result
 
 
