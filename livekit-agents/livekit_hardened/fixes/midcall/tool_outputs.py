@@ -95,12 +95,12 @@ def _can_refuse(session: AgentSession[Any], speech: SpeechHandle, call: llm.Func
     return not any(i.type == "function_call_output" and i.call_id == call.call_id for i in items)
 
 
-def _drop_broken_arguments(call: llm.FunctionCall) -> None:
+def _drop_broken_arguments(refused: llm.FunctionCall) -> None:
     """They would fail every later request. Upstream repairs only those of a call that it runs."""
     with contextlib.suppress(ValueError):
-        if isinstance(json.loads(call.arguments), dict):
+        if isinstance(json.loads(refused.arguments), dict):
             return
-    call.arguments = "{}"
+    refused.arguments = "{}"
 
 
 async def _execute_tools(
