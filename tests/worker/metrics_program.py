@@ -36,13 +36,13 @@ async def entrypoint(context):
     on_stall(session, lambda stall: stall.cause == "tool" and stalled.set())
     if plan.get("troubled"):
         set_teardown_budget(session, TeardownBudget(drain=0.5))
-        faults.fail("stt.connect", ConnectionResetError(), times=1)
+        faults.fail("stt.open", ConnectionResetError(), times=1)
         faults.fail("dead.request")
         faults.hang("slow.request")
         faults.hang("bank")
     await session.start(Agent(instructions="", tools=[charge]), record=False)
     if plan.get("troubled"):
-        await faults.reached("stt.connect")
+        await faults.reached("stt.open")
         session.input.audio.say("Pay.")
         await stalled.wait()
     else:
