@@ -265,5 +265,5 @@ async def test_nothing_grows_over_thousands_of_utterances(faults, habits):
             counts.append(census())
         assert (phone.heard, faults.opened["primary"]) == (phone.said, 1)
         assert faults.opened["backup"] > 2000
-    assert counts[1][0] <= counts[0][0]
+    assert counts[1][0] <= counts[0][0] + 50  # ended tasks are dropped in batches
     assert counts[1][1] <= counts[0][1] + 30  # the audio is trimmed every 3 s
