@@ -194,8 +194,11 @@ async def test_a_stream_that_keeps_failing_closes_the_session(faults, then):
     line = await Line(faults).start()
     faults.fail("stt.connect", then)
     await line.stay_quiet(60)
-    assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", then)]
-    assert [event.error.recoverable for event in line.errors] == [False, *[True] * 5, False]
+    closes = [(event.reason.value, type(event.error.error)) for event in line.closes]
+    assert closes == [("error", type(then))]
+    first, *between, last = [event.error.recoverable for event in line.errors]
+    assert (first, set(between), last) == (False, {True}, False)
+    assert faults.opened["stt"] == 6  # older releases also retry within each, whatever the error
 
 
 @regression
