@@ -82,7 +82,7 @@ def test_a_deployments_variables_are_neither_used_nor_lost(tmp_path, monkeypatch
         with pytest.raises(BlockingIOError):
             server.accept()
     assert result.returncode == 0, result.stdout
-    assert (metrics / "kept").exists()
+    assert list(metrics.iterdir()) == [metrics / "kept"]
 
 
 @pytest.mark.parametrize("installs", [False, True])

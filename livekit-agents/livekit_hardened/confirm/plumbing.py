@@ -21,8 +21,9 @@ MARKERS = [
 
 
 def deployment_variables():
-    """With credentials, upstream's defaults dial LiveKit Cloud. Time limits change the results."""
-    return [name for name in os.environ if name.startswith("LIVEKIT_") and name != DISABLE]
+    """Credentials dial LiveKit Cloud, limits change the results, and metrics would raise alerts."""
+    prefixes = ("LIVEKIT_", "PROMETHEUS_MULTIPROC_DIR")
+    return [name for name in os.environ if name.startswith(prefixes) and name != DISABLE]
 
 
 def pytest_configure(config):

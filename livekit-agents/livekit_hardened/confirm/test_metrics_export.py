@@ -7,8 +7,7 @@ from prometheus_client import REGISTRY
 
 
 @pytest.mark.regression
-async def test_a_failover_shows_in_prometheus(faults, monkeypatch):
-    monkeypatch.delenv("PROMETHEUS_MULTIPROC_DIR", raising=False)
+async def test_a_failover_shows_in_prometheus(faults):
     adapter = llm.FallbackAdapter([LLM(faults, name="counted"), LLM(faults, name="backup")])
     faults.fail("counted.request")
     if not (await adapter.chat(chat_ctx=llm.ChatContext.empty()).collect()).text:

@@ -46,14 +46,14 @@ def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> Non
 def _create(metric: metrics.Metric, directory: str | None, labels: tuple[object, ...]) -> Any:
     words = [str(label).lower() if isinstance(label, bool) else label for label in labels]
     usual, thread = values.ValueClass, threading.get_ident()
+    ours = _values_in(directory) if directory else values.MutexValue
 
     def value(*args: Any, **kwargs: Any) -> Any:
         # Another job's thread may be creating a series of the application's at this moment.
-        kind = _values_in(directory) if threading.get_ident() == thread else usual
+        kind = ours if threading.get_ident() == thread else usual
         return kind(*args, **kwargs)
 
-    if directory:  # the client has no other way to choose a series' file
-        values.ValueClass = value
+    values.ValueClass = value  # the client has no other way to choose where a series is kept
     try:
         family = _family(metric, directory)
         return family.labels(*words) if words else family
@@ -108,7 +108,7 @@ def _explain_missing_directory(self: AgentServer, *_: Any, **__: Any) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(values, "ValueClass", "MultiProcessValue")
+    patch.require(values, "ValueClass", "MultiProcessValue", "MutexValue")
     patch.require(AgentServer, "_prometheus_port", "_prometheus_multiproc_dir")
     patch.require(AgentServer, "_job_executor_type")
     patch.before(AgentServer, "run", _explain_missing_directory)
