@@ -23,8 +23,8 @@ RELEASES = [
     "1.9.0",
 ]
 PACKAGE_TESTS = "livekit-agents/livekit_hardened/confirm"
-# No cache, since the environments share this checkout.
-PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+# No cache, since the environments share this checkout. Warnings would bury a failure.
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--disable-warnings"]
 
 
 def column(uv, python, release):
@@ -55,7 +55,7 @@ def column(uv, python, release):
         "regression tests": verdict(
             run(*PYTEST, "--tb=short", "-m", "regression", f"--deselect={PACKAGE_TESTS}")
         ),
-        "confirm": verdict(run(*PYTEST, "--tb=line", "--confirm", disable="all")),
+        "confirm": verdict(run(*PYTEST, "--tb=short", "--confirm", disable="all")),
     }
     print(release, verdicts, file=sys.stderr)
     return {f"`{name}`": state for name, state in states.items()} | verdicts

@@ -1,5 +1,6 @@
 """These tests share their hooks and fixtures with those in the package."""
 
+import ast
 import os
 
 import pytest
@@ -8,10 +9,10 @@ from hypothesis import settings
 from livekit_hardened.confirm.plumbing import (  # noqa: F401
     deployment_variables,
     faults,
+    garbage_kept,
     no_internal_errors,
     pytest_configure,
     pytest_pyfunc_call,
-    pytest_runtest_makereport,
     pytest_unconfigure,
 )
 
@@ -19,6 +20,8 @@ pytest.register_assert_rewrite("teardown.contract")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+ast.parse = garbage_kept()(ast.parse)
 
 for name in deployment_variables():
     del os.environ[name]

@@ -3,6 +3,7 @@
 It imports nothing from livekit until a test runs, so that a missing package can be reported.
 """
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -35,17 +36,26 @@ def pytest_unconfigure():
     logging.disable()  # or asyncio logs the scripted failures as the process exits
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    # Collecting a leftover coroutine can format a traceback inside pytest's own `ast.parse`,
-    # which some Python 3.11 and 3.12 releases answer with a SystemError.
+@contextlib.contextmanager
+def garbage_kept():
+    """For code that calls `ast.parse`, as pytest and Hypothesis do to describe a failure.
+
+    Collecting a leftover coroutine there can format a traceback, which parses source too. Some
+    Python 3.11 and 3.12 releases answer that with a SystemError.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
-        return (yield)
+        yield
     finally:
         if enabled:
             gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    with garbage_kept():
+        return (yield)
 
 
 def as_plain_function(test):
