@@ -9,7 +9,8 @@ import re
 from livekit.agents.stt import SpeechEvent, SpeechEventType
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: a sign at a time
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019.,:-][^\W{_UNSPACED}]+)*")
+# Compiled on first use: these ranges would add a tenth to our import.
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['\u2019.,:-][^\W{_UNSPACED}]+)*"
 
 _AGREEMENT = 0.6  # the share of words on which two transcripts of the same audio agree, at least
 _RESPELLING = 3  # "25" is "twenty five" to another provider
@@ -20,7 +21,7 @@ def text_of(event: SpeechEvent) -> str:
 
 
 def words_of(text: str) -> list[str]:
-    return [word.casefold() for word in _WORD.findall(text)]
+    return [word.casefold() for word in re.findall(_WORD, text)]
 
 
 class Repeats:
@@ -41,7 +42,7 @@ class Repeats:
             return None
         data = event.alternatives[0]
         timed = data.words[repeated:] if data.words and len(data.words) == len(words) else None
-        rest = text[list(_WORD.finditer(text))[repeated].start() :]
+        rest = text[list(re.finditer(_WORD, text))[repeated].start() :]
         data = dataclasses.replace(data, text=rest, words=timed)
         return dataclasses.replace(event, alternatives=[data])
 
