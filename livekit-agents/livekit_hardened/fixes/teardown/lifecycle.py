@@ -106,16 +106,19 @@ async def _join(call: Call, closer: Task) -> None:
     await asyncio.wait([closer])
 
 
-def _emit(original: Original, self: AgentSession[Any], event: str, *args: Any, **kw: Any) -> None:
-    if event != "close" or (call := closing_here(self)) is None:
-        original(self, event, *args, **kw)
-    elif not call.close_event_sent:
-        note_close_span(call)
-        tool_results.record_tools(call)
-        step = Step(call.ledger, "close handlers")
-        with releasing(call, None), contextlib.suppress(Exception), step:
-            call.note_close_event()
+def _one_close_event(original: Original) -> Original:
+    def emit(self: AgentSession[Any], event: str, *args: Any, **kw: Any) -> None:
+        if event != "close" or (call := closing_here(self)) is None:
             original(self, event, *args, **kw)
+        elif not call.close_event_sent:
+            note_close_span(call)
+            tool_results.record_tools(call)
+            step = Step(call.ledger, "close handlers")
+            with releasing(call, None), contextlib.suppress(Exception), step:
+                call.note_close_event()
+                original(self, event, *args, **kw)
+
+    return emit
 
 
 def plan(patch: Patch) -> None:
@@ -129,4 +132,4 @@ def plan(patch: Patch) -> None:
         patch.uses(AgentSession, closer, "_aclose_impl")
     patch.wrap(AgentSession, "start", _start)
     patch.wrap(AgentSession, "_aclose_impl", _aclose_impl)
-    patch.wrap(AgentSession, "emit", _emit)
+    patch.decorate(AgentSession, "emit", _one_close_event)

@@ -187,16 +187,17 @@ def _follow(self: stt.RecognizeStream, *_: Any, **__: Any) -> None:
         loop.follow(self)
 
 
-def _push_frame(
-    original: Original, self: stt.RecognizeStream, frame: rtc.AudioFrame, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        return original(self, frame, *args, **kwargs)
-    except Exception:
-        # This ends the task that feeds the stream for the default node, and nobody awaits that.
-        if (claim := current_claim()) and (loop := _pump.get(claim.serves)):
-            loop.note_refusal(self, frame)
-        raise
+def _noting_refusals(original: Original) -> Original:
+    def push_frame(self: stt.RecognizeStream, frame: rtc.AudioFrame, *args: Any, **kw: Any) -> Any:
+        try:
+            return original(self, frame, *args, **kw)
+        except Exception:
+            # This ends the task that feeds the stream for the default node, and nobody awaits that.
+            if (claim := current_claim()) and (loop := _pump.get(claim.serves)):
+                loop.note_refusal(self, frame)
+            raise
+
+    return push_frame
 
 
 def plan(patch: Patch) -> None:
@@ -212,4 +213,4 @@ def plan(patch: Patch) -> None:
     patch.before(AgentActivity, "on_final_transcript", _count_transcript)
     patch.before(AgentActivity, "_on_error", _note_retry)
     patch.before(stt.RecognizeStream, "__aiter__", _follow)
-    patch.wrap(stt.RecognizeStream, "push_frame", _push_frame)
+    patch.decorate(stt.RecognizeStream, "push_frame", _noting_refusals)

@@ -56,10 +56,19 @@ def _close(self: AgentSession[Any], *_: object, **__: object) -> None:
         clock.close()
 
 
-def _note_event(self: AgentSession[Any], event: str, arg: object, *_: object, **__: object) -> None:
+def _noting_events(original: Original) -> Original:
     """Not a handler, which an earlier handler's error would skip."""
-    if type(arg) in _EVENTS and (clock := _clock_of(self)):
-        _EVENTS[type(arg)](self, clock, arg)
+
+    def emit(self: AgentSession[Any], event: str, arg: object, *args: Any, **kwargs: Any) -> Any:
+        if type(arg) in _EVENTS:
+            try:
+                if clock := _clock_of(self):
+                    _EVENTS[type(arg)](self, clock, arg)
+            except Exception:
+                log_own_error("watching for stalls")
+        return original(self, event, arg, *args, **kwargs)
+
+    return emit
 
 
 def _on_agent_state(_: object, clock: StallClock, event: AgentStateChangedEvent) -> None:
@@ -186,7 +195,7 @@ def plan(patch: Patch) -> None:
     patch.require(AgentSession, "_root_span_context")
     patch.before(AgentSession, "start", _start)
     patch.before(AgentSession, "_aclose_impl", _close)
-    patch.before(AgentSession, "emit", _note_event)
+    patch.decorate(AgentSession, "emit", _noting_events)
     patch.wrap(AgentSession, "_update_activity", _hand_off)
     # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
     patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")

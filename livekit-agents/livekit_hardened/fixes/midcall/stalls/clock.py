@@ -85,12 +85,17 @@ class StallClock:
         if self._timer is None and not self._reported:
             self._set_timer()
 
+    def _review_unless_timed(self) -> None:
+        """Something has begun. That cannot stop the clock, and its end is reviewed in turn."""
+        if self._timer is None or self._reported:
+            self.review()
+
     def agent_began(self) -> None:
         if activity := self._session._activity:
             debts.end_greeting(activity)
         if self._since is not None:
             self._note_audio()
-            self.review()
+            self._review_unless_timed()
 
     def caller_began(self) -> None:
         activity = self._session._activity
@@ -117,7 +122,7 @@ class StallClock:
         if self._since is not None:
             self._note_audio()
         self._failure, self._measured = None, False
-        self.review()
+        self._review_unless_timed()
         self._turn_expected_until = -math.inf
 
     def reply_failed(self, culprit: Culprit) -> None:
@@ -216,7 +221,8 @@ class StallClock:
         """Catch up with what the output has played. Nothing is done as each frame passes."""
         assert self._since is not None
         output = self._session.output.audio
-        for playout in (self._playout, playout_of(output) if output else None):
+        present = playout_of(output) if output else None
+        for playout in (present,) if present is self._playout else (self._playout, present):
             if playout is None:
                 continue
             if (until := playout.audible_until()) > self._heard_until:
