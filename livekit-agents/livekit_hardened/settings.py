@@ -85,7 +85,7 @@ def default_hedge_delay(*, may_raise: bool = False) -> float | None:
 
 
 def stall_timeout(*, may_raise: bool = False) -> float:
-    """Read afresh for each turn."""
+    """Read afresh for each session."""
     seconds = _seconds(STALL_TIMEOUT, f"using {_DEFAULT_STALL_TIMEOUT:g}", may_raise=may_raise)
     return _DEFAULT_STALL_TIMEOUT if seconds is None else seconds
 

@@ -65,19 +65,22 @@ _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
 
 def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
     """Create a task that is its session's from its first step on, and serves the running task."""
-    return _spawn(adoption, work, True, options)
+    serves = served_task() if adoption and adoption[1] is not Role.PROBE else None
+    return _spawn(adoption, work, options, serves)
 
 
-def _spawn(adoption: _Adoption | None, work: Any, helper: bool, options: dict[str, Any]) -> Task:
-    """A `helper` is late for as long as the task that it serves is."""
+def _spawn(
+    adoption: _Adoption | None, work: Any, options: dict[str, Any], serves: Task | None = None
+) -> Task:
+    """It is late for as long as the task that it `serves` is."""
     if adoption is None:
         return asyncio.create_task(work, **options)
-    serves = served_task() if helper and adoption[1] is not Role.PROBE else None
     if asyncio.get_running_loop().get_task_factory() is not None:
         return _spawn_by_factory(adoption, work, serves, options)
     task = asyncio.create_task(work, **options)
+    call, role, name = adoption
     try:  # `_adopt`, without its call: this runs twenty times a turn
-        adoption[0].tasks.adopt(task, adoption[1], adoption[2], serves)
+        call.tasks.adopt(task, role, name, serves)
     except Exception:
         log_own_error("adopting a task")
     return task
@@ -166,8 +169,7 @@ class _Asyncio:
     """
 
     def __init__(self, role: Role | None) -> None:
-        # A background task of theirs is one that a node or a tool starts for itself.
-        vars(self).update(_role=role, _helper=role is Role.BACKGROUND)
+        vars(self).update(_role=role)
         # Used dozens of times a turn, and `__getattr__` is reached only after a failed look-up.
         vars(self).update({name: getattr(asyncio, name) for name in _FIXED_NAMES})
 
@@ -183,24 +185,25 @@ class _Asyncio:
         delattr(asyncio, name)
 
     def create_task(self, coro: Any, **options: Any) -> Task:
-        role = self._role
-        if role is Role.SPEECH and getattr(coro, "__name__", None) in _NODES:
-            role = Role.NODE
-        adoption = _inherited(role) if role else _adoption(sys._getframe(1), options.get("name"))
-        return _spawn(adoption, coro, self._helper, options)
+        if (role := self._role) is None:
+            return _spawn(_adoption(sys._getframe(1), options.get("name")), coro, options)
+        if role is Role.BACKGROUND:  # one that a node or a tool starts for itself
+            return spawn_for(_inherited(role), coro, **options)
+        is_node = getattr(coro, "__name__", None) in _NODES
+        return _spawn(_inherited(Role.NODE if is_node else role), coro, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
         # Upstream uses it for a reply's waits.
-        return _spawn(_inherited(Role.SPEECH), awaitable, False, {})
+        return _spawn(_inherited(Role.SPEECH), awaitable, {})
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         if not any(map(asyncio.iscoroutine, awaitables)):
             return asyncio.gather(*awaitables, **options)
         adoption = _inherited(self._role) if self._role else _adoption(sys._getframe(1))
         children = [
-            _spawn(adoption, child, False, {}) if asyncio.iscoroutine(child) else child
+            _spawn(adoption, child, {}) if asyncio.iscoroutine(child) else child
             for child in awaitables
         ]
         return asyncio.gather(*children, **options)

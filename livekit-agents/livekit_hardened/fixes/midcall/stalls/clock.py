@@ -43,7 +43,7 @@ class StallClock:
         self.closed = False
         self.handoffs: list[Task] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._timeout = self._due = math.inf
+        self._timeout, self._due = settings.stall_timeout(), math.inf
         self._playout: Playout | None = None
         """That of the output last heard, which plays on if the session is given another."""
         self._heard_until = -math.inf
@@ -178,7 +178,7 @@ class StallClock:
         now = self._loop.time()
         if now > self._turn_expected_until:
             self._end_silence()
-        self._since, self._timeout = now, settings.stall_timeout()
+        self._since = now
         self._nobody_there = debts.caller_is_absent(self._session)
         self._note_audio()
 
