@@ -39,7 +39,7 @@ def workers(module):
 
     def start(disable):
         return subprocess.Popen(
-            [sys.executable, HERE / "worker.py", module],
+            [sys.executable, HERE / "sampler.py", module],
             env=os.environ | {"LIVEKIT_HARDENED_DISABLE": disable, **settings},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
