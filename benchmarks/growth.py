@@ -4,7 +4,6 @@ import asyncio
 import functools
 import gc
 import itertools
-import logging
 
 from livekit.agents import llm, tts
 from livekit.plugins.faults import LLM, STT, TTS, VAD, Faults, run
@@ -26,14 +25,20 @@ def census(emitters):
     }
 
 
-async def grown(emitters, repeat, times):
-    counts = []
-    for rounds in (WARM_UP, times):
+async def grown(emitters, repeat, times, peak_of=0):
+    """With `peak_of`, each count is the highest over that many more rounds."""
+
+    async def after(rounds):
         for _ in range(rounds):
             await repeat()
         await asyncio.sleep(100)  # cancelled timers leave the loop's queue when they fall due
-        counts.append(census(emitters))
-    return {kind: counts[1][kind] - counts[0][kind] for kind in counts[0]}
+        return census(emitters)
+
+    peaks = []
+    for rounds in (WARM_UP, times):
+        counts = [await after(more) for more in (rounds, *[1] * peak_of)]
+        peaks.append({kind: max(count[kind] for count in counts) for kind in counts[0]})
+    return {kind: peaks[1][kind] - peaks[0][kind] for kind in peaks[0]}
 
 
 def shared(faults):
@@ -120,8 +125,11 @@ def late_closes(times=300):
     return run(grown(providers.values(), call, times), timeout=1e6)
 
 
-def many_restarts(times=3000):
-    """The STT stream, the VAD and the audio input fail in turn."""
+def many_restarts(times=3000, peak_of=24):
+    """The STT stream, the VAD and the audio input fail in turn.
+
+    Between turns, ended tasks are dropped about every 21 restarts, so the peaks are compared.
+    """
 
     async def main():
         faults = Faults()
@@ -148,12 +156,8 @@ def many_restarts(times=3000):
                 await asyncio.sleep(11)
                 faults.recover()
 
-            growth = await grown([session, *providers.values()], restart, times)
+            growth = await grown([session, *providers.values()], restart, times, peak_of)
             assert faults.opened["stt"] + faults.opened["vad"] >= (WARM_UP + times) * 2 / 3
             return growth
 
-    logging.disable()
-    try:
-        return run(main(), timeout=1e6)
-    finally:
-        logging.disable(logging.NOTSET)
+    return run(main(), timeout=1e6)

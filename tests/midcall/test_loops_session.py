@@ -289,7 +289,7 @@ async def test_a_worker_goes_on_measuring_its_load(faults):
 
 
 def test_nothing_grows_over_many_restarts():
-    program = "import growth; print(growth.many_restarts(300))"
+    program = "import growth, logging; logging.disable(); print(growth.many_restarts(300, 0))"
     result = python("-c", program, cwd=ROOT / "benchmarks")
     growth = ast.literal_eval(result.stdout)
     assert (growth["tasks"], growth["listeners"]) == (0, 0)
