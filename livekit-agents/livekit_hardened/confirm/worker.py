@@ -16,7 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from aiohttp import web
-from livekit.agents import Agent, AgentServer, JobExecutorType
+from livekit.agents import Agent, AgentServer, JobExecutorType, get_job_context
 from livekit.plugins.faults import Faults, offline_session
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
@@ -84,8 +84,11 @@ async def send_webhook():
 
 
 async def bill():
-    await asyncio.sleep(0.5)
-    noted["callbacks"].append("billed")
+    """It needs the job's files, or a slow clean-up would let it finish by luck."""
+    folder = get_job_context().session_directory
+    for _ in range(50):  # in steps, so that a pause of the whole process does not count
+        await asyncio.sleep(0.01)
+    noted["callbacks"].append("billed" if os.path.isdir(folder) else "the job had ended")
 
 
 async def receive_upload(request):
