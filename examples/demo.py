@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -25,7 +26,8 @@ def run(example: str, disable: str) -> list[str]:
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     if result.returncode:
         sys.exit(f"{example} failed:\n{result.stderr}")
-    return result.stdout.splitlines()
+    wrap = textwrap.TextWrapper(WIDTH - 2, subsequent_indent="  ").wrap
+    return [row for line in result.stdout.splitlines() for row in wrap(line)]
 
 
 def main() -> None:
