@@ -6,6 +6,7 @@ import textwrap
 from unittest import mock
 
 import pytest
+from livekit.agents.voice import agent_activity
 
 from support import ROOT, before, python
 
@@ -198,8 +199,10 @@ def test_a_method_that_instrumentation_has_wrapped_first_is_still_recognised():
     assert run(NO_HOOK, program).stdout.strip() == "[]"
 
 
-def test_asyncio_can_be_mocked_through_one_of_upstreams_modules():
-    real = asyncio.sleep
-    with mock.patch("livekit.agents.voice.agent_activity.asyncio.sleep") as fake:
-        assert asyncio.sleep is fake
-    assert asyncio.sleep is real
+@pytest.mark.parametrize("name", ["sleep", "Event", "create_task", "gather"])
+def test_asyncio_can_be_mocked_through_one_of_upstreams_modules(name):
+    real, theirs = getattr(asyncio, name), getattr(agent_activity.asyncio, name)
+    with mock.patch(f"livekit.agents.voice.agent_activity.asyncio.{name}") as fake:
+        assert getattr(asyncio, name) is fake
+    assert getattr(asyncio, name) is real
+    assert getattr(agent_activity.asyncio, name) is theirs

@@ -381,3 +381,25 @@ async def test_a_lagging_loop_fails_no_healthy_step(faults):
     lagging.cancel()
     assert (len(phone.closes), open_at_close) == (1, [])
     assert [s for s in close_report(phone.session).steps if s.outcome == "timed_out"] == []
+
+
+@regression
+async def test_the_waits_of_a_queued_speech_whose_task_was_cancelled_end_with_the_close(faults):
+    phone = Phone(faults)
+    await phone.start()
+    phone.session.say("This plays first, and takes a while.")
+    await settle(0.1)
+    before = asyncio.all_tasks()
+    phone.session.say("This waits its turn.")
+    [speech] = asyncio.all_tasks() - before
+    await settle(0.1)
+    speech.cancel()
+    await asyncio.wait([speech])
+    orphans = [
+        task
+        for task in asyncio.all_tasks() - before
+        if task.get_coro().__name__ == "_wait_for_authorization"
+    ]
+    assert orphans
+    await closes_in_time(phone.session)
+    assert all(task.done() for task in orphans)

@@ -84,7 +84,9 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
         *functions_of(late.LateWork, but=("_run",)),
         *functions_of(tool_results.RunningTool, but=("_record", "_announce")),
         *functions_of(timing.Timing),
-        *functions_of(tasks.Tasks, but=("__init__", "disown", "helpers_of", "_prune")),
+        *functions_of(
+            tasks.Tasks, but=("__init__", "disown", "helpers_of", "adopt_later", "_prune")
+        ),
         *functions_of(
             call.Call,
             but=(
@@ -141,6 +143,7 @@ async def test_any_function_of_a_forced_close_that_raises_once(
     ("owner", "name"),
     [
         (tasks.Tasks, "adopt"),
+        (tasks.Tasks, "adopt_later"),
         (ownership, "_adoption_by"),
         (call.Call, "note_activity"),
         (playout.Playout, "accept"),

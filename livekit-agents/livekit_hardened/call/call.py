@@ -22,7 +22,7 @@ _call = Slot["Call"]("call")
 
 
 def call_of(session: object) -> Call | None:
-    call = _call.get(session)
+    call = getattr(session, _call.field, None)
     return call if isinstance(call, Call) else None  # tests put mocks in a session's place
 
 

@@ -56,11 +56,15 @@ _ROLES = {
 }
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
-_FIXED_NAMES = (
-    *("Future", "Event", "Task", "CancelledError", "TimeoutError", "FIRST_COMPLETED"),
-    *("iscoroutine", "current_task", "get_running_loop"),
-)
+# They run none of the application's code, start nothing, and end as soon as they are cancelled.
+_PLAIN_WAITS = {
+    "Event.wait",
+    "Chan.recv",
+    "SpeechHandle._wait_for_scheduled",
+    "SpeechHandle._wait_for_authorization",
+}
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
+_BACKGROUND, _NODE, _SPEECH = Role.BACKGROUND, Role.NODE, Role.SPEECH  # an enum is slow to read
 
 
 def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
@@ -77,7 +81,7 @@ def _spawn(
         return asyncio.create_task(work, **options)
     if asyncio.get_running_loop().get_task_factory() is not None:
         return _spawn_by_factory(adoption, work, serves, options)
-    task = asyncio.create_task(work, **options)
+    task = asyncio.create_task(work, **options) if options else asyncio.create_task(work)
     call, role, name = adoption
     try:  # `_adopt`, without its call: this runs twenty times a turn
         call.tasks.adopt(task, role, name, serves)
@@ -132,8 +136,8 @@ def _owner(frame: FrameType | None) -> Call | None:
 
 def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
     function = creator.f_code.co_name
-    role = _ROLES.get(function, Role.BACKGROUND)
-    if role is Role.SPEECH:
+    role = _ROLES.get(function, _BACKGROUND)
+    if role is _SPEECH:
         return _inherited(role)
     if role is None or (call := _owner(creator)) is None:
         return None
@@ -162,21 +166,20 @@ def _adoption(creator: FrameType, task_name: str | None = None) -> _Adoption | N
 
 
 class _Asyncio:
-    """Stands in for `asyncio` in one module.
+    """Stands in for `asyncio` in one module, with other functions for creating tasks.
 
-    Given a `role`, the module's tasks belong to whoever owns the task that creates them. That
-    covers most tasks of a turn, and costs less than looking at the creator's frame.
+    It shares asyncio's own namespace: upstream reads it dozens of times a turn, and a class with
+    `__getattr__` makes every read slow.
     """
 
-    def __init__(self, role: Role | None) -> None:
-        vars(self).update(_role=role)
-        # Used dozens of times a turn, and `__getattr__` is reached only after a failed look-up.
-        vars(self).update({name: getattr(asyncio, name) for name in _FIXED_NAMES})
+    __slots__ = ("__dict__", "create_task", "ensure_future", "gather")
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(asyncio, name)
+    def __init__(self, spawner: _Spawner) -> None:
+        object.__setattr__(self, "__dict__", vars(asyncio))
+        for name in self.__slots__[1:]:
+            object.__setattr__(self, name, getattr(spawner, name))
 
-    # For `mock.patch("livekit.agents.voice.agent_activity.asyncio.sleep")` and its like.
+    # For `mock.patch("livekit.agents.voice.agent_activity.asyncio.create_task")` and its like.
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(asyncio, name, value)
@@ -184,19 +187,38 @@ class _Asyncio:
     def __delattr__(self, name: str) -> None:
         delattr(asyncio, name)
 
+
+class _Spawner:
+    """Creates one module's tasks.
+
+    Given a `role`, they belong to whoever owns the task that creates them. That covers most tasks
+    of a turn, and costs less than looking at the creator's frame.
+    """
+
+    def __init__(self, role: Role | None) -> None:
+        self._role = role
+
     def create_task(self, coro: Any, **options: Any) -> Task:
         if (role := self._role) is None:
             return _spawn(_adoption(sys._getframe(1), options.get("name")), coro, options)
-        if role is Role.BACKGROUND:  # one that a node or a tool starts for itself
+        if role is _BACKGROUND:  # one that a node or a tool starts for itself
             return spawn_for(_inherited(role), coro, **options)
         is_node = getattr(coro, "__name__", None) in _NODES
-        return _spawn(_inherited(Role.NODE if is_node else role), coro, options)
+        return _spawn(_inherited(_NODE if is_node else role), coro, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
         # Upstream uses it for a reply's waits.
-        return _spawn(_inherited(Role.SPEECH), awaitable, {})
+        if getattr(awaitable, "__qualname__", None) not in _PLAIN_WAITS:
+            return _spawn(_inherited(_SPEECH), awaitable, options)
+        task = asyncio.create_task(awaitable)
+        if parent := getattr(asyncio.current_task(), CLAIM_FIELD, None):
+            try:
+                parent.call.tasks.adopt_later(task)
+            except Exception:
+                log_own_error("adopting a task")
+        return task
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         if not any(map(asyncio.iscoroutine, awaitables)):
@@ -284,7 +306,7 @@ def plan(patch: Patch) -> None:
         if upstream_is_at_least(first_release):
             module = importlib.import_module(f"livekit.agents.voice.{name}")
             _check_creation(patch, module)
-            patch.assign(module, "asyncio", _Asyncio(role))
+            patch.assign(module, "asyncio", _Asyncio(_Spawner(role)))
     _check_creators(patch)
     patch.require(AgentSession, "_closing")
     patch.require(Agent, "_activity")

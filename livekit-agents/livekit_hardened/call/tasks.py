@@ -35,6 +35,9 @@ class Role(enum.IntEnum):
     """Finds out whether a provider has recovered. Upstream's close does not know of it."""
 
 
+_RELAY = Role.RELAY  # an enum is slow to read
+
+
 @dataclass(slots=True)
 class Claim:
     """Marks a task as a session's."""
@@ -64,8 +67,8 @@ def current_claim() -> Claim | None:
 
 def served_task() -> Task | None:
     """The running task, or the one that it serves in turn."""
-    claim = current_claim()
-    return claim.serves if claim and claim.serves else asyncio.current_task()
+    claim = getattr(task := asyncio.current_task(), CLAIM_FIELD, None)
+    return claim.serves if claim and claim.serves else task
 
 
 def note_cancelled(futures: Iterable[object]) -> None:
@@ -79,6 +82,7 @@ class Tasks:
     def __init__(self, call: Call, ledger: Ledger) -> None:
         self._call, self._ledger = call, ledger
         self._tasks: list[Task] = []
+        self._waits: list[Task] = []
         self._prune_at = _PRUNE_EVERY
         self._has_time: Callable[[], bool] = lambda: False
         self._may_release_late: Callable[[object], bool] = lambda _: False
@@ -88,10 +92,16 @@ class Tasks:
     ) -> None:
         setattr(task, CLAIM_FIELD, Claim(self._call, role, name, serves))
         self._tasks.append(task)
-        if role is Role.RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
+        if role is _RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
             self._prune()
         if name and self._call.closer is not None:
             self.report_if_named(task)
+
+    def adopt_later(self, task: Task) -> None:
+        """For a task that only waits, which as a rule has ended before a close looks for it."""
+        self._waits.append(task)
+        if len(self._waits) > self._prune_at:
+            self._prune()
 
     def disown(self, task: Task) -> None:
         if (claim := claim_of(task)) and claim.step:
@@ -101,6 +111,10 @@ class Tasks:
 
     def alive(self, *roles: Role) -> list[Task]:
         """Those in these roles, or in any, apart from the one that closes."""
+        plain_waits, self._waits = self._waits, []
+        for task in plain_waits:
+            if not task.done() and claim_of(task) is None:
+                self.adopt(task, Role.SPEECH)
         self._tasks = [task for task in self._tasks if not task.done()]
         alive = [task for task in self._tasks if task is not self._call.closer]
         return [t for t in alive if (c := claim_of(t)) and c.role in roles] if roles else alive
@@ -213,7 +227,8 @@ class Tasks:
                 setattr(task, CLAIM_FIELD, None)  # upstream keeps a reply's tasks
             else:
                 alive.append(task)
-        self._tasks, self._prune_at = alive, 2 * len(alive) + _PRUNE_EVERY
+        self._tasks, self._waits = alive, [task for task in self._waits if not task.done()]
+        self._prune_at = 2 * (len(alive) + len(self._waits)) + _PRUNE_EVERY
 
     def _step_for(self, task: Task, claim: Claim) -> Step:
         if claim.step is None:
