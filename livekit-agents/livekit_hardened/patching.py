@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .seams import Seams
@@ -54,8 +55,8 @@ class _Method:
             if layer.is_decorator:
                 function = layer.wrapper(function)
             else:
-                function = functools.partial(layer.wrapper, function)
-        if notes or isinstance(function, functools.partial):
+                function = MethodType(layer.wrapper, function)  # a quicker `partial`
+        if notes or isinstance(function, MethodType):
             is_async = _is_async(self._body) and not any(layer.bare for layer in self.layers)
             function = _noting(function, notes, self._name, is_async=is_async)
         if self.layers:
@@ -114,7 +115,10 @@ class Patch(Seams):
         self._add(owner, name, _Layer(wrapper, bare, outermost))
 
     def decorate(self, owner: Any, name: str, decorator: Callable[[Original], Original]) -> None:
-        """Like `wrap`, with one frame less, for what runs on every audio frame or event."""
+        """Like `wrap`, with one frame less, for what runs on every audio frame or event.
+
+        Unpacking costs about as much as a frame, so such wrappers avoid it in the usual call.
+        """
         self.fits(owner, name, decorator(lambda: None), skip=0)
         self._add(owner, name, _Layer(decorator, False, False, is_decorator=True))
 
@@ -126,18 +130,21 @@ class Patch(Seams):
     def after(self, owner: Any, name: str, note: Callable[..., object]) -> None:
         """Like `before`, once a plain method has returned."""
 
-        def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            try:
-                note(*args, **kwargs)
-            except Exception:
-                log_own_error(name)
-            return result
+        def decorator(original: Original) -> Original:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                try:
+                    note(*args, **kwargs)
+                except Exception:
+                    log_own_error(name)
+                return result
+
+            return call
 
         self.fits(owner, name, note, skip=0)
         is_async = _is_async(getattr(owner, name, None))
         self.check(not is_async, f"{owner.__name__}.{name} is now async")
-        self._add(owner, name, _Layer(wrapper, False, False))
+        self._add(owner, name, _Layer(decorator, False, False, is_decorator=True))
 
     def commit(self) -> None:
         for change in self._changes:
@@ -190,33 +197,39 @@ def wrap_subclass(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
     if _wrapped_for.get(getattr(cls, name)) is cls:
         return
 
-    def for_this_class(original: Original, self: object, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self) is cls:
-            return wrapper(original, self, *args, **kwargs)
-        return original(self, *args, **kwargs)
+    current = getattr(cls, name)
+    original = current if name in vars(cls) else _inherited(cls, name)
+    wrapped = MethodType(wrapper, original)
 
-    method = _own_or_inherited(cls, name)
-    function = _like(method, functools.partial(for_this_class, method))
+    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return (wrapped if type(self) is cls else original)(self, *args, **kwargs)
+
+    async def call_async(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return await (wrapped if type(self) is cls else original)(self, *args, **kwargs)
+
+    function = functools.wraps(current)(call_async if _is_async(current) else call)
     _wrapped_for.set(function, cls)
     setattr(cls, name, function)
 
 
-def _own_or_inherited(owner: Any, name: str) -> Any:
+def _inherited(owner: Any, name: str) -> Original:
     """An inherited method is looked up at each call, since its class may be patched later."""
-    current = getattr(owner, name)
-    if name in vars(owner):
-        return current
 
     def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(owner, self), name)(*args, **kwargs)
 
-    return _like(current, inherited) if _is_async(current) else functools.wraps(current)(inherited)
+    return inherited
 
 
-def _like(original: Original, function: Original) -> Any:
-    """Calls `function`, and has the name, signature and async nature of `original`."""
-    plain = _noting(function, (), "", is_async=_is_async(original))
-    return functools.wraps(original)(plain)
+def _own_or_inherited(owner: Any, name: str) -> Any:
+    """With the name, signature and async nature of the method that `owner` has now."""
+    current = getattr(owner, name)
+    if name in vars(owner):
+        return current
+    function = _inherited(owner, name)
+    if _is_async(current):
+        function = _noting(function, (), name, is_async=True)
+    return functools.wraps(current)(function)
 
 
 def _noting(

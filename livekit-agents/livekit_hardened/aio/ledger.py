@@ -17,17 +17,16 @@ class Ledger:
     def __init__(self) -> None:
         self.round = 0
         """0 before the close, 1 during it, and one more for each retry."""
+        self.close_has_begun = False
         self.steps: dict[Step, None] = {}
-
-    @property
-    def close_has_begun(self) -> bool:
-        return self.round > 0
 
     def begin_round(self) -> None:
         self.round += 1
+        self.close_has_begun = True
 
     def withdraw_round(self) -> None:
         self.round -= 1
+        self.close_has_begun = self.round > 0
 
     def forget(self, step: Step) -> None:
         self.steps.pop(step, None)

@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from livekit.agents import llm, stt, tts, vad
@@ -135,7 +135,7 @@ def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
     current = getattr(cls, method, None)
     if type(current) is not FunctionType or method in getattr(target, "__dict__", (method,)):
         return False
-    wrap_subclass(cls, method, functools.partial(_plain_calls, wrapper))
+    wrap_subclass(cls, method, MethodType(_plain_calls, wrapper))
     return True
 
 
@@ -186,19 +186,21 @@ async def _close_owned(original: Original, self: object) -> None:
     call, step, inline = owner
     if call.closer and not inline:
         await _attempt_apart(call, step, functools.partial(original, self))
-    elif step.running:  # a plugin closing itself from its own task
+    elif step.attempts and step.running:  # a plugin closing itself from its own task
         await original(self)
-    elif step.outcome != "ok":  # else the close has done it for a task that was stuck
+    elif not step.attempts or step.outcome != "ok":  # else the close did it for a stuck task
+        released = False
         try:
             with step:
                 await original(self)
+            released = True
         except Exception:
             if call.closer is None:
                 raise
         finally:
             if not call.ledger.close_has_begun:
                 _owner.clear(self)
-                call.resources.forget(step, retry_at_close=step.pending)
+                call.resources.forget(step, retry_at_close=not released)
 
 
 async def _release_realtime(original: Original, self: object) -> asyncio.Future[Any]:
