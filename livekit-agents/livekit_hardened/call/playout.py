@@ -41,7 +41,8 @@ class Playout:
 
     def accept(self, seconds: float) -> None:
         self._accepted += seconds
-        self._ends_at = max(self._ends_at, self._loop.time()) + seconds
+        now = self._loop.time()
+        self._ends_at = (self._ends_at if self._ends_at > now else now) + seconds
 
     def start(self) -> None:
         self._playing, self.started_at, self._paused_for = True, self._loop.time(), 0.0
@@ -78,7 +79,9 @@ def _counting(original: Original) -> Original:
                 (getattr(self, _playout.field, None) or playout_of(self)).accept(seconds)
         except Exception:
             log_own_error("counting audio")
-        return await original(self, frame, *args, **kwargs)
+        if args or kwargs:
+            return await original(self, frame, *args, **kwargs)
+        return await original(self, frame)
 
     return capture_frame
 

@@ -58,7 +58,8 @@ def _arity(handler: _Handler) -> int:
 
 def _handlers(emitter: EventEmitter[Any], event: object) -> _Handlers:
     events: dict[object, Any] = emitter._events
-    found = events.setdefault(event, _Handlers())
+    if (found := events.get(event)) is None:
+        found = events.setdefault(event, _Handlers())  # another thread may be doing the same
     if isinstance(found, _Handlers):
         return found
     adopted = events[event] = _Handlers()

@@ -45,6 +45,8 @@ def _goes_in_close_report(emitter: object, event: object) -> bool:
 def _surviving_handlers(original: Original) -> Original:
     def emit(self: EventEmitter[Any], event: object, *args: Any, **kwargs: Any) -> Any:
         try:
+            if not kwargs and len(args) == 1:
+                return original(self, event, args[0])
             return original(self, event, *args, **kwargs)
         except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
             if _application_emitted(self, sys._getframe()) or _goes_in_close_report(self, event):

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from livekit.agents import AgentSession, AgentTask, CloseEvent, CloseReason
@@ -107,18 +108,25 @@ async def _join(call: Call, closer: Task) -> None:
 
 
 def _one_close_event(original: Original) -> Original:
-    def emit(self: AgentSession[Any], event: str, *args: Any, **kw: Any) -> None:
-        if event != "close" or (call := closing_here(self)) is None:
-            original(self, event, *args, **kw)
-        elif not call.close_event_sent:
-            note_close_span(call)
-            tool_results.record_tools(call)
-            step = Step(call.ledger, "close handlers")
-            with releasing(call, None), contextlib.suppress(Exception), step:
-                call.note_close_event()
-                original(self, event, *args, **kw)
+    def emit(self: AgentSession[Any], event: str, arg: object, *args: Any, **kw: Any) -> None:
+        if event == "close" and (call := closing_here(self)):
+            _emit_close(call, functools.partial(original, self, event, arg, *args, **kw))
+        elif args or kw:
+            original(self, event, arg, *args, **kw)
+        else:
+            original(self, event, arg)
 
     return emit
+
+
+def _emit_close(call: Call, emit: Callable[[], object]) -> None:
+    if not call.close_event_sent:
+        note_close_span(call)
+        tool_results.record_tools(call)
+        step = Step(call.ledger, "close handlers")
+        with releasing(call, None), contextlib.suppress(Exception), step:
+            call.note_close_event()
+            emit()
 
 
 def plan(patch: Patch) -> None:

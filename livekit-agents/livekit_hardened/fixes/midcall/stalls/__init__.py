@@ -66,7 +66,9 @@ def _noting_events(original: Original) -> Original:
                     _EVENTS[type(arg)](self, clock, arg)
             except Exception:
                 log_own_error("watching for stalls")
-        return original(self, event, arg, *args, **kwargs)
+        if args or kwargs:
+            return original(self, event, arg, *args, **kwargs)
+        return original(self, event, arg)
 
     return emit
 
@@ -117,13 +119,15 @@ def _note_turn_detection(self: AudioRecognition, *_: object, **__: object) -> No
     clock, task = _clock_of(self._session), self._end_of_turn_task
     if clock and task and not task.done():
         clock.review()
-        task.add_done_callback(lambda _: _safely(clock.review))
+        task.add_done_callback(clock.review_after)
 
 
 def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
     # A model that takes turns itself may be answering by the time the session's own detector ends.
     if (clock := _clock_of(self._session)) and not debts.server_takes_turns(self):
         clock.turn_ended(self)
+        if debts.turn_hook(self) and (detection := asyncio.current_task()):
+            detection.remove_done_callback(clock.review_after)  # the hook's end is reviewed
 
 
 def _note_server_hears(self: AgentActivity, *_: object, **__: object) -> None:

@@ -85,6 +85,13 @@ class StallClock:
         if self._timer is None and not self._reported:
             self._set_timer()
 
+    def review_after(self, _: Task) -> None:
+        """A done callback."""
+        try:
+            self.review()
+        except Exception:
+            log_own_error("watching for stalls")
+
     def _review_unless_timed(self) -> None:
         """Something has begun. That cannot stop the clock, and its end is reviewed in turn."""
         if self._timer is None or self._reported:

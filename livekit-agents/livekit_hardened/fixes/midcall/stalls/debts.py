@@ -46,6 +46,8 @@ def speeches(activity: AgentActivity) -> Iterator[SpeechHandle]:
 
 
 def is_replying(activity: AgentActivity) -> bool:
+    if not activity._speech_tasks:  # the hooks run in these too
+        return False
     for speech in speeches(activity):
         if not speech.interrupted:
             return True
@@ -102,6 +104,7 @@ def plan(patch: Patch) -> None:
     patch.require(AgentActivity, "llm", "realtime_llm_session")
     patch.calls(agent, "_get_activity_task_info", ...)
     patch.uses(AgentActivity, "_create_speech_task", "_set_activity_task_info", "_speech_tasks")
+    patch.uses(AgentActivity, "on_end_of_turn", "_create_speech_task")
     patch.require(AudioRecognition, "_end_of_turn_task")
     patch.require(RoomIO, "linked_participant")
     if upstream_is_at_least("1.6.8"):
