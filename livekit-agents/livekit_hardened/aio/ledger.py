@@ -36,7 +36,7 @@ class Ledger:
         return tuple(step.report(now) for step in list(self.steps))
 
     def running(self) -> list[Step]:
-        return [step for step in self.steps if step.running]
+        return [step for step in self.steps if step.task and step.running]
 
 
 class Step:

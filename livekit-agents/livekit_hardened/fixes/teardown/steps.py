@@ -47,10 +47,19 @@ def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[Step
                 raise
 
 
-@contextlib.contextmanager
-def contained(call: Call, place: str) -> Iterator[None]:
-    """A bug of ours in this block is logged and reported, and the call carries on."""
-    try:
-        yield
-    except Exception:
-        call.note_own_error(place)
+class contained:
+    """A bug of ours in this block is logged and reported, and the call carries on.
+
+    A healthy close enters a dozen, and a generator would cost several times as much.
+    """
+
+    def __init__(self, call: Call, place: str) -> None:
+        self._call, self._place = call, place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if is_bug := isinstance(error, Exception):
+            self._call.note_own_error(self._place)
+        return is_bug
