@@ -206,3 +206,15 @@ def test_asyncio_can_be_mocked_through_one_of_upstreams_modules(name):
         assert getattr(asyncio, name) is fake
     assert getattr(asyncio, name) is real
     assert getattr(agent_activity.asyncio, name) is theirs
+
+
+@pytest.mark.parametrize("name", ["create_task", "ensure_future", "gather"])
+def test_monkeypatch_through_one_of_upstreams_modules_is_undone(name):
+    real, fake = getattr(asyncio, name), mock.Mock()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(f"livekit.agents.voice.agent_activity.asyncio.{name}", fake)
+            assert getattr(asyncio, name) is fake
+        assert getattr(asyncio, name) is real
+    finally:
+        setattr(asyncio, name, real)

@@ -165,6 +165,10 @@ def _adoption(creator: FrameType, task_name: str | None = None) -> _Adoption | N
         return None
 
 
+_displaced: dict[str, object] = {}
+"""asyncio's own functions, from before a test replaced them through a stand-in."""
+
+
 class _Asyncio:
     """Stands in for `asyncio` in one module, with other functions for creating tasks.
 
@@ -182,6 +186,10 @@ class _Asyncio:
     # For `mock.patch("livekit.agents.voice.agent_activity.asyncio.create_task")` and its like.
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name in self.__slots__:
+            displaced = _displaced.setdefault(name, getattr(asyncio, name, value))
+            if value is getattr(self, name):  # pytest puts back ours, which would then call itself
+                value = displaced
         setattr(asyncio, name, value)
 
     def __delattr__(self, name: str) -> None:
