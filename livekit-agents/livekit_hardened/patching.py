@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .seams import Seams
@@ -190,6 +190,15 @@ def attached(name: str, create: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
 
 _wrapped_for = Slot[type]("class")
+
+
+def has_plain_method(target: object, name: str) -> bool:
+    """Whether `wrap_subclass` would see every call and hide nothing, such as a mock's counts."""
+    if name not in getattr(target, "__dict__", (name,)):
+        for cls in type(target).__mro__:
+            if (method := vars(cls).get(name)) is not None:
+                return type(method) is FunctionType and not hasattr(method, "mock")
+    return False
 
 
 def wrap_subclass(cls: type, name: str, wrapper: Callable[..., Any]) -> None:

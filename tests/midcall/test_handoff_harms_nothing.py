@@ -1,5 +1,6 @@
 """Programs that work on stock, and that a fix for handoffs or tool calls could break."""
 
+import asyncio
 import time
 
 import pytest
@@ -38,12 +39,13 @@ async def start_slowly(faults, session, own_stt, on_enter):
     await reached(faults, "toolset.setup")
 
 
+class Redacting(Plain):
+    async def on_user_turn_completed(self, turn_ctx, new_message):
+        new_message.content = [new_message.text_content.replace("4242", "****")]
+
+
 @pytest.mark.parametrize("finished", [True, False])
 async def test_no_words_get_past_a_hook_that_redacts(faults, finished):
-    class Redacting(Plain):
-        async def on_user_turn_completed(self, turn_ctx, new_message):
-            new_message.content = [new_message.text_content.replace("4242", "****")]
-
     session = fakes.offline_session(faults)
     added = events(session, "conversation_item_added")
     await session.start(first := Redacting(faults, "a"))
@@ -61,6 +63,37 @@ async def test_no_words_get_past_a_hook_that_redacts(faults, finished):
     await session.aclose()
 
 
+async def assert_redacted_in_handoff(faults, first, next_class):
+    session = fakes.offline_session(faults)
+    await session.start(first)
+    await say(session, "I want to pay")
+    faults.delay("a.on_exit", 3)
+    heard = faults.visits("stt.transcript")
+    session.update_agent(second := next_class(faults, "b", chat_ctx=first.chat_ctx))
+    await say(session, "card 4242", 10)
+    assert faults.visits("stt.transcript") == heard + 1
+    assert "4242" not in str(said(session.history) + said(second.chat_ctx))
+    await session.aclose()
+
+
+async def test_no_words_get_past_the_hook_of_the_next_agent(faults):
+    await assert_redacted_in_handoff(faults, Plain(faults, "a"), Redacting)
+
+
+async def test_an_earlier_call_does_not_hide_the_hook_of_a_second_base_class(faults):
+    class Front(Plain):
+        pass
+
+    class Pay(Front, Redacting):
+        pass
+
+    earlier = fakes.offline_session(faults)
+    await earlier.start(Front(faults, "earlier"))
+    await assert_answers(earlier)
+    await earlier.aclose()
+    await assert_redacted_in_handoff(faults, Pay(faults, "a"), Plain)
+
+
 @pytest.mark.parametrize("first_words", [True, False])
 async def test_an_agent_that_was_not_given_the_conversation_gets_none_of_it(faults, first_words):
     session = fakes.offline_session(faults)
@@ -74,11 +107,17 @@ async def test_an_agent_that_was_not_given_the_conversation_gets_none_of_it(faul
     await session.aclose()
 
 
+@pytest.mark.parametrize("in_child_task", [False, True])
 @pytest.mark.parametrize("by_context", [True, False])
-async def test_a_turn_that_the_hook_passes_on_itself_is_not_doubled(faults, by_context):
+async def test_a_turn_that_the_hook_passes_on_itself_is_not_doubled(
+    faults, by_context, in_child_task
+):
     class Router(Agent):
         async def on_user_turn_completed(self, turn_ctx, new_message):
-            words = new_message.text_content
+            routing = self.route(turn_ctx, new_message.text_content)
+            await (asyncio.gather(routing) if in_child_task else routing)
+
+        async def route(self, turn_ctx, words):
             if by_context:
                 turn_ctx.add_message(role="user", content=words)
             else:

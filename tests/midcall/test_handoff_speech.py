@@ -47,12 +47,14 @@ async def test_a_turn_that_a_handoff_overtakes_is_kept_as_its_hook_left_it(fault
     following = Clerk(faults, "b", chat_ctx=first.chat_ctx)
 
     async def redact():
-        asyncio.get_running_loop().call_soon(session.update_agent, following)
-        await settle()
+        await settle(2)
         first.message.content = ["my card is ****"]
 
     faults.call("a.on_turn", redact)
-    await say(session, "my card is 4242")
+    await say(session, "my card is 4242", 0)
+    await reached(faults, "a.on_turn")
+    session.update_agent(following)
+    await settle(5)
     assert said(session.history) == said(following.chat_ctx) == ["Your card?", "my card is ****"]
     await session.aclose()
 
@@ -62,13 +64,15 @@ async def test_a_turn_that_the_hook_refuses_stays_out(faults, error):
     session = fakes.offline_session(faults)
     await session.start(Clerk(faults, "a"))
 
-    async def route():
-        asyncio.get_running_loop().call_soon(session.update_agent, Clerk(faults, "b"))
-        await settle()
+    async def refuse():
+        await settle(2)
         raise error
 
-    faults.call("a.on_turn", route)
-    await say(session, "secret")
+    faults.call("a.on_turn", refuse)
+    await say(session, "secret", 0)
+    await reached(faults, "a.on_turn")
+    session.update_agent(Clerk(faults, "b"))
+    await settle(5)
     assert (faults.visits("b.on_enter"), said(session.history)) == (1, [])
     await session.aclose()
 
@@ -77,7 +81,7 @@ async def test_a_turn_that_the_hook_refuses_stays_out(faults, error):
 async def test_words_said_on_the_way_to_a_task_and_back_reach_the_parent(faults):
     task = PlainErrand(faults, "task", tools=[fakes.Toolset(faults)])
     session = fakes.offline_session(faults, [fakes.ToolCall("errand")])
-    await session.start(parent := Clerk(faults, "a", tools=[awaiting(task)]))
+    await session.start(parent := Plain(faults, "a", tools=[awaiting(task)]))
     for point in ("toolset.setup", "task.on_exit", "toolset.close"):
         faults.delay(point, 2)
     await say(session, "one", 0)
@@ -100,7 +104,7 @@ async def test_half_a_sentence_is_kept(faults):
     session.input.audio._frames.put_nowait(fakes.speech("I would like"))  # and no silence
     await reached(faults, "stt.transcript")
     await settle()
-    session.update_agent(Clerk(faults, "b"))
+    session.update_agent(Plain(faults, "b"))
     await settle()
     assert said(session.history) == ["I would like"]
     await session.aclose()

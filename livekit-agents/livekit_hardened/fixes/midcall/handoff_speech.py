@@ -1,19 +1,18 @@
 """Defect: what the caller says during a handoff vanishes. The agent that is leaving drops its
 transcripts, and nobody gets the audio until the next one has started.
 
-Guarantee: the words are in the history, once, unless that would take them past the agent's own
+Guarantee: the words are in the history, once, unless that would take them past either agent's own
 `on_user_turn_completed`. Affects: every supported release.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections import deque
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 from livekit import rtc
@@ -21,7 +20,7 @@ from livekit.agents import Agent, AgentSession, llm
 from livekit.agents.voice.agent_activity import AgentActivity, _ReusableResources
 from livekit.agents.voice.audio_recognition import AudioRecognition, _EndOfTurnInfo, _STTPipeline
 
-from ...patching import Original, Patch, Slot, log_own_error, wrap_subclass
+from ...patching import Original, Patch, Slot, has_plain_method, log_own_error, wrap_subclass
 
 MOST_HELD_SECONDS = 10.0
 BRIEF_SECONDS = 0.5
@@ -55,10 +54,10 @@ def _keep(activity: AgentActivity, message: llm.ChatMessage, *, hook_ran: bool =
     session, leaving = activity.session, activity.agent
     if not message.content or message.content == [""] or session.history.get_by_id(message.id):
         return
-    if not hook_ran and _has_own_hook(leaving):
+    following = session._next_activity.agent if session._next_activity else session.current_agent
+    if not hook_ran and (_has_own_hook(leaving) or _has_own_hook(following)):
         return  # it may redact or refuse; and to run it now could start a second handoff
     # The next agent's context was as a rule copied before the caller said this.
-    following = session._next_activity.agent if session._next_activity else session.current_agent
     for agent in (leaving, following) if _was_given_conversation(following, leaving) else [leaving]:
         if agent._chat_ctx.get_by_id(message.id) is None:
             agent._chat_ctx.insert(message)
@@ -93,19 +92,29 @@ class _Turn:
 
 
 _turn = Slot[_Turn]("turn")  # on its task
+_in_hook: ContextVar[_Turn | None] = ContextVar("in_hook", default=None)  # and in the hook's tasks
 
 
 def _note_handoff(*_: Any, **__: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # an agent may be set before there is a loop
-        if turn := _turn.get(asyncio.current_task()):
-            turn.handed_off = True
+    if turn := _in_hook.get():
+        turn.handed_off = True
+
+
+def _note_default_hook(*_: Any, **__: Any) -> None:
+    """It never waits, so no handoff can overtake it."""
+    if turn := _turn.get(asyncio.current_task()):
+        turn.hook_ran = True
 
 
 async def _run_hook(original: Original, self: Agent, *args: Any, **kwargs: Any) -> Any:
     if (turn := _turn.get(asyncio.current_task())) is None or turn.hook_ran:
         return await original(self, *args, **kwargs)
     turn.hook_ran = True
-    result = await original(self, *args, **kwargs)
+    _in_hook.set(turn)
+    try:
+        result = await original(self, *args, **kwargs)
+    finally:
+        _in_hook.set(None)
     if _drops_turns(turn.activity) and not turn.handed_off:
         given = (*args, *kwargs.values())
         turn.dropped = next((each for each in given if isinstance(each, llm.ChatMessage)), None)
@@ -115,11 +124,10 @@ async def _run_hook(original: Original, self: Agent, *args: Any, **kwargs: Any) 
 def _watch_hook(activity: AgentActivity) -> _Turn | None:
     """None if the hook is no plain method of the class, so that we cannot see what it decides."""
     agent = activity.agent
-    hook = getattr(agent, _HOOK)
-    is_bound = type(hook) is MethodType and hook.__self__ is agent
-    if not is_bound or hook.__func__ is not getattr(type(agent), _HOOK):
+    if not has_plain_method(agent, _HOOK):
         return None
-    wrap_subclass(type(agent), _HOOK, _run_hook)
+    if _has_own_hook(agent):  # a wrapper of the default would hide the hook of a later base class
+        wrap_subclass(type(agent), _HOOK, _run_hook)
     return _turn.set(asyncio.current_task(), _Turn(activity))
 
 
@@ -308,6 +316,7 @@ def plan(patch: Patch) -> None:
     patch.require(_EndOfTurnInfo, "new_transcript", "transcript_confidence", "skip_reply")
     patch.require(_ReusableResources, "stt_pipeline", "rt_session")
     patch.require(_STTPipeline, "audio_ch", "_pump_task", "input_started_at")
+    patch.before(Agent, _HOOK, _note_default_hook)
     patch.before(AgentActivity, "on_end_of_turn", _on_end_of_turn)
     patch.wrap(AgentActivity, "_user_turn_completed_task", _run_turn)
     patch.wrap(AgentActivity, "_detach_reusable_resources", _detach)

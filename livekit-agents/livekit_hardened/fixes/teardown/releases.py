@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from livekit.agents import llm, stt, tts, vad
@@ -17,7 +17,7 @@ from livekit.agents import llm, stt, tts, vad
 from ...aio.ledger import Release, Step
 from ...call.call import Call
 from ...call.tasks import Role, Task, current_claim
-from ...patching import Original, Patch, Slot, wrap_subclass
+from ...patching import Original, Patch, Slot, has_plain_method, wrap_subclass
 from ...seams import upstream_is_at_least
 from .steps import contained
 
@@ -131,11 +131,9 @@ def releasing(call: Call, holder: object | None) -> Iterator[None]:
 
 def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
     """Route `method` of the target's class through `wrapper`. False if that would miss calls."""
-    cls = type(target)
-    current = getattr(cls, method, None)
-    if type(current) is not FunctionType or method in getattr(target, "__dict__", (method,)):
+    if not has_plain_method(target, method):
         return False
-    wrap_subclass(cls, method, MethodType(_plain_calls, wrapper))
+    wrap_subclass(type(target), method, MethodType(_plain_calls, wrapper))
     return True
 
 
