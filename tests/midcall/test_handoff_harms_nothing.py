@@ -132,6 +132,15 @@ async def test_a_turn_that_the_hook_passes_on_itself_is_not_doubled(
     await session.aclose()
 
 
+async def test_a_turn_whose_reply_began_before_the_handoff_is_not_doubled(faults):
+    session = fakes.offline_session(faults)
+    await session.start(Plain(faults, "a"))
+    session.once("speech_created", lambda _: session.update_agent(Plain(faults, "b")))
+    await say(session, "two pizzas", 10)
+    assert (faults.visits("b.on_enter"), said(session.history, "user")) == (1, ["two pizzas"])
+    await session.aclose()
+
+
 async def test_a_hook_may_be_a_static_method(faults):
     class Static(Agent):
         @staticmethod
