@@ -12,7 +12,7 @@ from livekit.plugins import faults as fakes
 from failover.rigs import REQUESTS, Rig
 from livekit_hardened import close_report, set_hedge_delay
 from livekit_hardened.providers.attempt import Attempt
-from livekit_hardened.providers.health import Witness
+from livekit_hardened.providers.health import HealthReporter
 from support import before, ends_within, events, now, other_tasks, our_logs, python, settle
 
 regression = pytest.mark.regression
@@ -401,7 +401,7 @@ async def test_the_race_is_the_same_with_eager_tasks(faults):
 @pytest.mark.own_bug
 @pytest.mark.parametrize(
     ("owner", "name", "seconds"),
-    [(Attempt, "observe", 3), (Witness, "won", 1), (Attempt, "count_usage", 1)],
+    [(Attempt, "observe", 3), (HealthReporter, "won", 1), (Attempt, "count_usage", 1)],
 )
 async def test_a_bug_of_ours_costs_no_answer(
     faults, rig, monkeypatch, caplog, owner, name, seconds

@@ -15,12 +15,12 @@ from livekit.agents.utils import ConnectionPool
 
 from ..patching import Original, Patch, attached
 from ..providers import limits
-from ..providers.chores import Chores
+from ..providers.background import BackgroundTasks
 
 
 @dataclass
 class _State:
-    chores: Chores = field(default_factory=Chores)
+    background: BackgroundTasks = field(default_factory=BackgroundTasks)
     closes: int = 0
 
 
@@ -30,7 +30,7 @@ _state = attached("pool", lambda _: _State())
 async def _close_one(original: Original, self: ConnectionPool[Any], *args: Any, **kw: Any) -> None:
     # No session's task: the pool is its provider's, and may serve others.
     closing = asyncio.create_task(original(self, *args, **kw))
-    _state(self).chores.finish_in_background(closing, "close of a pooled connection")
+    _state(self).background.finish_in_background(closing, "close of a pooled connection")
     await asyncio.wait([closing], timeout=limits.FAILED_CLOSE_WAIT)
 
 
@@ -48,7 +48,7 @@ async def _get(original: Original, self: ConnectionPool[Any], *args: Any, **kwar
 async def _aclose(original: Original, self: ConnectionPool[Any], *args: Any, **kwargs: Any) -> None:
     _state(self).closes += 1
     await original(self, *args, **kwargs)
-    await _state(self).chores.end()
+    await _state(self).background.end()
 
 
 def plan(patch: Patch) -> None:

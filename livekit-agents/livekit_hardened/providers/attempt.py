@@ -18,12 +18,12 @@ from ..aio import waits
 from ..call.tasks import Task
 from ..patching import Original, Patch, Slot, log_own_error
 from . import limits
-from .chores import spawn
+from .background import spawn
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator, Callable
 
-    from .health import Witness
+    from .health import HealthReporter
     from .race import Race
 
 
@@ -60,9 +60,9 @@ class Attempt:
     task: Task
     """Runs the request as far as its first content."""
 
-    def __init__(self, race: Race[Any], place: int, witness: Witness, now: float) -> None:
-        self.race, self.place, self.witness = race, place, witness
-        self.provider = witness.provider
+    def __init__(self, race: Race[Any], place: int, reporter: HealthReporter, now: float) -> None:
+        self.race, self.place, self.reporter = race, place, reporter
+        self.provider = reporter.provider
         self.name = f"{self.provider.label} request"
         self.outputs: AsyncGenerator[Any, None] | None = None
         self.held: list[Any] = []
@@ -205,7 +205,7 @@ def follow_streams(patch: Patch, base: type, task_field: str) -> None:
             _attempt_of.set(self, attempt)
             # A subclass may skip upstream's __init__, and then has no task.
             if attempt.race.is_probe and (task := vars(self).get(task_field)):
-                attempt.race.health.chores.keep_probe(task, attempt.name)
+                attempt.race.health.background.keep_probe(task, attempt.name)
 
     def leave(original: Original, self: object, exc_type: Any, exc: Any, *a: Any, **kw: Any) -> Any:
         closing = original(self, exc_type, exc, *a, **kw)
@@ -226,5 +226,5 @@ def follow_streams(patch: Patch, base: type, task_field: str) -> None:
 async def _close_in_background(attempt: Attempt, closing: Any) -> None:
     """A failed provider's slow close would be dead air."""
     name = f"close of {attempt.provider.label}"
-    attempt.race.health.chores.finish_in_background(task := spawn(closing, name), name)
+    attempt.race.health.background.finish_in_background(task := spawn(closing, name), name)
     await asyncio.wait([task], timeout=limits.FAILED_CLOSE_WAIT)

@@ -16,7 +16,7 @@ from ..call.tasks import Role, Task, claim_of, current_claim
 from ..patching import Original, Patch, attached, log_own_error
 from ..settings import logger
 from . import limits
-from .chores import Chores, spawn
+from .background import BackgroundTasks, spawn
 
 # On a request's stream: the ids of the providers that it has probed.
 probed_by = attached("probed", lambda _: set[int]())
@@ -48,7 +48,7 @@ class _Record:
     """It is down on suspicion: we stopped waiting for it."""
 
 
-class Witness:
+class HealthReporter:
     """Tells `Health` how one request to one provider went.
 
     A success older than the latest failure proves nothing, nor does a failure older than the latest
@@ -88,7 +88,7 @@ class Health:
 
     def __init__(self, adapter: Any, kind: Adapters) -> None:
         self.providers: list[Any] = getattr(adapter, kind.providers_field)
-        self.chores = Chores()
+        self.background = BackgroundTasks()
         self.closed = False
         self.adapter, self._kind = adapter, kind
         self._records = [_Record() for _ in self.providers]
@@ -139,8 +139,8 @@ class Health:
             index, available = self._truth.popitem()
             self.adapter._status[index].available = available
 
-    def witness(self, provider: Any, *, probe: bool) -> Witness:
-        return Witness(self, provider, self._record(provider), probe=probe)
+    def reporter(self, provider: Any, *, probe: bool) -> HealthReporter:
+        return HealthReporter(self, provider, self._record(provider), probe=probe)
 
     def count_race(self, winner: Any, losers: Sequence[Any]) -> None:
         kind = self._kind.event_name.partition("_")[0]
@@ -161,7 +161,7 @@ class Health:
         record = self._record(provider)
         recoveries = record.recoveries
         try:
-            yield self.witness(provider, probe=probe).served
+            yield self.reporter(provider, probe=probe).served
         except Exception:
             if not probe and (lasting or record.recoveries == recoveries):
                 record.failures += 1
@@ -197,7 +197,7 @@ class Health:
         """See that the probe in this field ends with the adapter, and with the session."""
         task, name = getattr(self.status(provider), field), f"probe of {provider.label}"
         self._probe_fields.add(field)
-        self.chores.keep_probe(task, name)
+        self.background.keep_probe(task, name)
         if (claim := current_claim()) and claim_of(task) is None:
             claim.call.tasks.adopt(task, Role.PROBE, name)
 
@@ -208,7 +208,7 @@ class Health:
                 if probe := getattr(status, field, None):
                     probe.cancel()
                 setattr(status, field, None)  # upstream would wait for it without limit
-        await self.chores.end()
+        await self.background.end()
 
     def status(self, provider: Any) -> Any:
         return self.adapter._status[self.providers.index(provider)]

@@ -18,6 +18,9 @@ def set_hedge_delay(
 ) -> None:
     """Ask this adapter's next provider too, once one has been silent for `seconds`.
 
+    This also vouches that a request may be sent to several of the adapter's LLMs, so do not call it
+    for one that runs tools or keeps a conversation itself, as a LangGraph agent does.
+
     It takes the place of `LIVEKIT_HARDENED_HEDGE_DELAY` from the next request on. With `math.inf`
     only a failure brings the next provider in. None undoes an earlier call.
     """
@@ -33,6 +36,10 @@ def set_hedge_delay(
         raise ValueError(f"seconds must be 0 or more, or inf, not {seconds!r}")
     else:
         _delay.set(adapter, float(seconds))
+
+
+def own_hedge_delay(adapter: object) -> float | None:
+    return _delay.get(adapter)
 
 
 def hedge_delay(adapter: object) -> float | None:

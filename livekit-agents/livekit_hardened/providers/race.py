@@ -21,7 +21,7 @@ from ..patching import log_own_error
 from ..settings import logger
 from . import limits
 from .attempt import Attempt, Debt, has_come
-from .chores import spawn
+from .background import spawn
 from .health import Health
 from .hedging import hedge_delay
 from .ticker import Ticker
@@ -111,7 +111,7 @@ class Race(Generic[_T]):
                 except _Stalled:
                     raise self._report_silence(winner) from None
             if winner.held:
-                winner.witness.served()
+                winner.reporter.served()
         except Exception as error:
             if winner is not None:
                 self._winner, self.cut_short_by = None, None if winner.is_complete else error
@@ -184,8 +184,8 @@ class Race(Generic[_T]):
 
     def _start(self, place: int) -> None:
         self._unasked.remove(place)
-        witness = self.health.witness(self._order[place], probe=self.is_probe)
-        attempt = Attempt(self, place, witness, self._loop.time())
+        reporter = self.health.reporter(self._order[place], probe=self.is_probe)
+        attempt = Attempt(self, place, reporter, self._loop.time())
         if self._running:
             self._was_hedged = True
             behind = self._running[-1].provider.label
@@ -195,7 +195,7 @@ class Race(Generic[_T]):
         attempt.task = spawn(self._enter(attempt), attempt.name, Role.SPEECH)
         attempt.task.add_done_callback(lambda _: self._note_end(attempt))
         if self.is_probe:
-            self.health.chores.keep_probe(attempt.task, attempt.name)
+            self.health.background.keep_probe(attempt.task, attempt.name)
 
     async def _enter(self, attempt: Attempt) -> None:
         """In a task of its own, so that nobody need wait for it to take its cancellation."""
@@ -252,16 +252,16 @@ class Race(Generic[_T]):
         self._running.clear()
         self._wake()
         try:
-            winner.witness.won()
+            winner.reporter.won()
             if len(self.attempts) > 1:
                 self.note_winner(winner)
             if self._was_hedged:
                 self.health.count_race(winner.provider, [loser.provider for loser in losers])
             for loser in losers:
                 if loser.errored or has_come(loser.silent_at(), now - self.ticker.blocked()):
-                    loser.witness.failed(for_certain=False)
+                    loser.reporter.failed(for_certain=False)
                 elif self._is_ahead(loser, winner):  # one that started later had no fair chance
-                    loser.witness.lost()
+                    loser.reporter.lost()
         except Exception:
             log_own_error("ending a race")
 
@@ -272,7 +272,7 @@ class Race(Generic[_T]):
     def _note_failure(self, attempt: Attempt, *, for_certain: bool = True) -> None:
         self._failed.add(attempt.place)
         try:
-            attempt.witness.failed(for_certain=for_certain)
+            attempt.reporter.failed(for_certain=for_certain)
         except Exception:
             log_own_error("marking a provider down")
 
@@ -280,7 +280,7 @@ class Race(Generic[_T]):
         self._running.remove(attempt)
         note_cancelled([attempt.task])
         attempt.task.cancel()
-        self.health.chores.finish_in_background(attempt.task, attempt.name)
+        self.health.background.finish_in_background(attempt.task, attempt.name)
         if len(self.attempts) > 1:
             try:
                 attempt.count_usage(self.usage_of)

@@ -15,7 +15,7 @@ from typing import Any
 from ...call import ownership
 from ...call.tasks import Role
 from ...patching import Original, Patch, wrap_subclass
-from ...providers.chores import Chores, spawn
+from ...providers.background import BackgroundTasks, spawn
 from ...providers.health import Adapters, close_adapter
 
 # By name, and so without its types: older releases have no such module to check against.
@@ -30,30 +30,30 @@ _adapters = Adapters(
 )
 
 # Set while an adapter is asking its models. Tasks inherit it, but it times nothing: upstream does.
-_chores: ContextVar[Chores | None] = ContextVar("chores", default=None)
+_background: ContextVar[BackgroundTasks | None] = ContextVar("background", default=None)
 
 
 async def _evaluate(original: Original, self: Any, **request: Any) -> Any:
     health = _adapters.health(self)
     for model in health.providers:
         wrap_subclass(type(model), "_evaluate_impl", _evaluate_apart)
-    outer = _chores.get()
-    _chores.set(health.chores)
+    outer = _background.get()
+    _background.set(health.background)
     try:
         response = await original(self, **request)
     finally:
-        _chores.set(outer)
+        _background.set(outer)
     for model in health.behind_first_available():
         self._try_recovery(model, health.status(model), **request)
     return response
 
 
 async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if (chores := _chores.get()) is None:
+    if (background := _background.get()) is None:
         return await original(self, *args, **kwargs)
 
     async def request() -> Any:
-        _chores.set(None)
+        _background.set(None)
         return await original(self, *args, **kwargs)
 
     name = f"{self.label} request"
@@ -62,7 +62,7 @@ async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: A
         await asyncio.wait([task])
     except asyncio.CancelledError:  # upstream's timeout, which would wait for the task to unwind
         task.cancel()
-        chores.finish_in_background(task, name)
+        background.finish_in_background(task, name)
         raise
     return task.result()
 

@@ -22,7 +22,7 @@ from ...call import ownership
 from ...call.tasks import Task
 from ...patching import Original, Patch, attached
 from ...providers import limits
-from ...providers.chores import Chores, end_tasks, spawn
+from ...providers.background import BackgroundTasks, end_tasks, spawn
 from ...settings import logger
 from .realtime_record import Record
 
@@ -36,7 +36,7 @@ _ANSWERS = ("generation_created", "input_audio_transcription_completed")
 
 @dataclass
 class _State:
-    chores: Chores = field(default_factory=Chores)
+    background: BackgroundTasks = field(default_factory=BackgroundTasks)
     swaps: set[Task] = field(default_factory=set)
     record: Record = field(default_factory=Record)
     chat_ctx: llm.ChatContext | None = None
@@ -134,7 +134,7 @@ async def _start_step(session: _Session, child: _Child, step: Any, limit: float)
         state.dying = None
         if not (finished := starting.done()):
             starting.cancel()
-            state.chores.finish_in_background(starting, name)
+            state.background.finish_in_background(starting, name)
     if dying.done():
         raise dying.result()
     if not finished:
@@ -152,7 +152,7 @@ async def _close_child(session: _Session, child: _Child, close: Original) -> Non
         return
     state.retired = child
     name = f"close of {child.realtime_model.label}"
-    state.chores.finish_in_background(closing := spawn(close(), name), name)
+    state.background.finish_in_background(closing := spawn(close(), name), name)
     await asyncio.wait([closing], timeout=limits.REALTIME_CLOSE_WAIT)
 
 
@@ -246,7 +246,7 @@ async def _aclose(original: Original, self: _Session, *args: Any, **kwargs: Any)
     try:
         await original(self, *args, **kwargs)
     finally:
-        await state.chores.end()
+        await state.background.end()
 
 
 def plan(patch: Patch) -> None:

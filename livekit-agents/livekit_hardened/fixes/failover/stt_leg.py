@@ -17,7 +17,7 @@ from livekit.agents.utils import aio, is_given
 
 from ...call.tasks import Task
 from ...patching import Patch, log_own_error
-from ...providers.chores import Chores, spawn
+from ...providers.background import BackgroundTasks, spawn
 from ...seams import upstream_is_at_least
 from ...settings import logger
 from . import stt_timeline
@@ -222,11 +222,11 @@ class Leg:
         refill()
         self.read_at = min(self.read_at, stalled_since)
 
-    def close_in_background(self, chores: Chores) -> Task:
+    def close_in_background(self, background: BackgroundTasks) -> Task:
         """A failed provider's slow close would be dead air."""
         name = f"close of {self.provider.label}"
         task = spawn(self.stream.__aexit__(None, None, None), name)
-        chores.finish_in_background(task, name)
+        background.finish_in_background(task, name)
         return task
 
 

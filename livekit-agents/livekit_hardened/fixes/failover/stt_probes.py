@@ -10,7 +10,7 @@ from livekit.agents import APITimeoutError
 from livekit.agents.stt import STT, SpeechEventType
 
 from ...call.tasks import Task
-from ...providers.chores import end_tasks, spawn
+from ...providers.background import end_tasks, spawn
 from ...providers.health import Health
 from ...providers.limits import FAILED_CLOSE_WAIT
 from . import stt_limits as limits
@@ -93,7 +93,7 @@ class Probes:
             finally:
                 self.listening.pop(id(provider), None)
                 reading.cancel()
-                closing = leg.close_in_background(self._health.chores)
+                closing = leg.close_in_background(self._health.background)
                 await asyncio.wait([closing], timeout=FAILED_CLOSE_WAIT)
 
     async def _while_it_reads(self, leg: Leg, reading: Task) -> None:

@@ -20,7 +20,7 @@ from livekit.agents.stt.fallback_adapter import FallbackAdapter, FallbackRecogni
 
 from ...call.tasks import Task
 from ...patching import Patch, attached, log_own_error
-from ...providers.chores import end_tasks, spawn
+from ...providers.background import end_tasks, spawn
 from ...providers.health import Adapters, Health
 from ...providers.limits import FAILED_CLOSE_WAIT
 from ...seams import upstream_is_at_least
@@ -216,11 +216,11 @@ class Failover:
         )
         self._health.count_race(winner.leg.provider, list(silent_since))
         for provider, since in silent_since.items():
-            witness = self._health.witness(provider, probe=False)
+            reporter = self._health.reporter(provider, probe=False)
             if now - since >= self._patience.timeout:
-                witness.failed(for_certain=False)
+                reporter.failed(for_certain=False)
             else:
-                witness.lost()
+                reporter.lost()
 
     def _dismiss(self, runner: _Runner) -> None:
         if runner is self._serving:
@@ -231,7 +231,7 @@ class Failover:
         self._feed.stop(runner.leg)
         if runner.reader is not asyncio.current_task():
             runner.reader.cancel()
-        self._closing.add(closing := runner.leg.close_in_background(self._health.chores))
+        self._closing.add(closing := runner.leg.close_in_background(self._health.background))
         closing.add_done_callback(self._closing.discard)
 
     def _dismiss_rivals(self) -> None:
@@ -315,7 +315,7 @@ class Failover:
         if has_words:
             if fresh is not None:
                 leg.repeats.forget()
-            self._health.witness(leg.provider, probe=False).won()
+            self._health.reporter(leg.provider, probe=False).won()
             self._probes.note_words()
             if self._rivals:
                 self._health.count_race(leg.provider, [r.leg.provider for r in self._rivals])

@@ -22,7 +22,7 @@ def spawn(work: Coroutine[Any, Any, Any], name: str, role: Role = Role.BACKGROUN
     return spawn_for((claim.call, role, name) if claim else None, work, name=name)
 
 
-class Chores:
+class BackgroundTasks:
     def __init__(self) -> None:
         self._probes: dict[Task, str] = {}
         self._closing: dict[Task, str] = {}
