@@ -1,11 +1,17 @@
-"""Implements `--confirm`, for the tests in the package and those in tests/."""
+"""Implements `--confirm`, for the tests in the package and those in tests/.
+
+In a checkout, `pytest --pyargs livekit_hardened` loads this file too, with only pytest installed.
+"""
 
 import os
 
 import pytest
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("asyncio"):  # or pytest warns that it does not know them
+        for name in ("asyncio_mode", "asyncio_default_fixture_loop_scope"):
+            parser.addini(name, "for pytest-asyncio")
     parser.addoption(
         "--confirm",
         action="store_true",

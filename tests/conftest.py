@@ -1,10 +1,13 @@
-"""These tests share their hooks and fixtures with those in the package."""
+"""These tests share their hooks and fixtures with those in the package.
+
+In a checkout, `pytest --pyargs livekit_hardened` loads this file too, with only pytest installed.
+"""
 
 import ast
+import contextlib
 import os
 
 import pytest
-from hypothesis import settings
 
 from livekit_hardened.confirm.plumbing import (  # noqa: F401
     deployment_variables,
@@ -18,8 +21,11 @@ from livekit_hardened.confirm.plumbing import (  # noqa: F401
 
 pytest.register_assert_rewrite("teardown.contract")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 ast.parse = garbage_kept()(ast.parse)
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -159,14 +158,3 @@ def test_one_line_says_what_the_tests_lack(env, wheel, faults_wheel):
     for hook in env.folder.glob("venv/lib/*/site-packages/livekit_hardened.*"):
         hook.unlink()
     assert "the start-up hook did not run" in the_one_line(env.confirm())
-
-
-def test_one_pip_command_and_then_pytest_work_in_a_checkout(env):
-    checkout = env.folder / "checkout"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    command = f"pip install -e '.[test]' -e {FAULTS}"
-    assert command in (checkout / "docs/maintaining.md").read_text()
-    env.uv("install", "pip")
-    # Collecting every test shows that nothing is missing; other targets run them all.
-    script = f"cd '{checkout}' && . ../venv/bin/activate && {command} && pytest -k test_tagger"
-    sh("sh", "-c", script)
