@@ -14,7 +14,7 @@ FAULTS := livekit-plugins/livekit-plugins-faults
 TOOLS := aiosqlite|hypothesis|mypy|pyee|pytest|pytest-asyncio|pytest-xdist|ruff|sentry-sdk|uvloop
 PINS := $(if $(UPSTREAM),grep -E '^($(TOOLS))==',cat) constraints.txt
 # 1.8.9 is the latest release that the official plugins are published for.
-PLUGINS := UPSTREAM=1.8.9 EXTRAS=openai,deepgram,cartesia,assemblyai,elevenlabs
+PLUGINS := UPSTREAM=1.8.9 EXTRAS=openai,deepgram,cartesia,assemblyai,elevenlabs,google,langchain
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
@@ -92,7 +92,8 @@ bench-plugins:
 
 env: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt .ci/placeholders.py | $(UV)
+$(VENV)/.ready: pyproject.toml $(FAULTS)/pyproject.toml constraints.txt .ci/placeholders.py \
+		$(if $(EXTRAS),Makefile) | $(UV)
 	$(UV) venv --quiet --clear --python $(or $(PYTHON),python3) $(VENV)
 	$(PINS) > $(VENV)/constraints.txt
 	python3 .ci/install.py $(UV) $(BIN)/python --compile-bytecode -c $(VENV)/constraints.txt \

@@ -78,13 +78,16 @@ class Speaker(AudioOutput):
 class Pair:
     """Two servers, a plugin for each, and the adapter in front of them."""
 
-    def __init__(self, server):
-        self.servers = self.primary, self.backup = server("primary"), server("backup")
+    def __init__(self, server, backup=None):
+        self.primary, self.backup = server("primary"), (backup or server)("backup")
+        self.servers = self.primary, self.backup
         self.changes = []
 
     def connect(self, kind, plugin, adapter):
-        self.plugins = [plugin(server.url) for server in self.servers]
-        self.adapter = adapter(self.plugins)
+        self.adapt(kind, [plugin(server.url) for server in self.servers], adapter)
+
+    def adapt(self, kind, plugins, adapter):
+        self.plugins, self.adapter = plugins, adapter(plugins)
 
         @self.adapter.on(f"{kind}_availability_changed")
         def note(event):

@@ -7,13 +7,14 @@ import contextlib
 import math
 
 import openai.resources.responses  # noqa: F401  # loaded lazily, it would block a timed turn
-from livekit.agents import Agent, function_tool, llm, tts, utils
+from livekit.agents import Agent, function_tool, inference, llm, tts, utils
 from livekit.plugins import cartesia, elevenlabs
 from livekit.plugins import openai as openai_plugin
 from livekit.plugins.faults import Faults, offline_session
 
 from livekit_hardened import set_hedge_delay
 from plugins.call import Pair, Speaker
+from plugins.inference_servers import CREDENTIALS, InferenceLLM, InferenceTTS
 from plugins.servers import SAMPLE_RATE, Cartesia, ElevenLabs, OpenAI, Responses
 from support import events, now
 
@@ -36,6 +37,10 @@ LLMS = {
         Responses,
         lambda url: openai_plugin.responses.LLM(base_url=f"{url}/v1", use_websocket=False, **KEY),
     ),
+    "inference_llm": (
+        InferenceLLM,
+        lambda url: inference.LLM("openai/gpt-4.1-mini", base_url=f"{url}/v1", **CREDENTIALS),
+    ),
 }
 TTSS = {
     "cartesia": (
@@ -46,6 +51,10 @@ TTSS = {
     ),
     "elevenlabs": (ElevenLabs, elevenlabs_tts),
     "elevenlabs_http": (ElevenLabs, lambda url: elevenlabs_tts(url, streaming=False)),
+    "inference_tts": (
+        InferenceTTS,
+        lambda url: inference.TTS("cartesia/sonic-3", base_url=f"{url}/v1", **CREDENTIALS),
+    ),
 }
 
 

@@ -20,13 +20,14 @@ WORD_SECONDS = 0.03
 class Server:
     """Behaves as `fault` says, and counts in `hits` each time that a fault takes effect.
 
-    Every server knows `500` and `no_answer`.
+    Every server knows `500`, `429` and `no_answer`.
     """
 
     path: str
 
     def __init__(self, name):
         self.name, self.fault, self.hits = name, None, Counter()
+        self.strikes_left = math.inf  # after which the fault is lifted
         self.requests = 0
         self.asked = 0  # for an answer or for speech; one WebSocket may carry many
         self.thinking_seconds = 0.0
@@ -34,7 +35,7 @@ class Server:
 
     async def start(self):
         app = web.Application()
-        app.router.add_route("*", self.path, self._handle)
+        app.router.add_route("*", self.path, self.handle)
         # With cancellation, a handler ends exactly when its client has let go of the socket.
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
@@ -55,15 +56,21 @@ class Server:
             transport.close()
 
     def strikes(self, fault):
-        self.hits[fault] += self.fault == fault
-        return self.fault == fault
+        if self.fault != fault:
+            return False
+        self.hits[fault] += 1
+        self.strikes_left -= 1
+        if not self.strikes_left:
+            self.fault, self.strikes_left = None, math.inf
+        return True
 
-    async def _handle(self, request):
+    async def handle(self, request):
         self.requests += 1
         self.streams.append(transport := request.transport)
         try:
-            if self.strikes("500"):
-                return web.json_response({"error": {"message": "out of order"}}, status=500)
+            for status in (500, 429):
+                if self.strikes(str(status)):
+                    return web.json_response({"error": {"message": "out of order"}}, status=status)
             if self.strikes("no_answer"):
                 await asyncio.Future()
             return await self.serve(request)
@@ -188,7 +195,7 @@ class OpenAI(Server):
     """Calls the tool that the caller's first word names, and then reads out its result.
 
     Given no tools, it makes small talk.
-    Faults: `silent`, `only_keepalives`, `drop_in_tool_call` and `drop_in_text`.
+    Faults: `silent`, `only_keepalives`, `drop_in_tool_call`, `drop_in_text` and `stall_in_text`.
     """
 
     path = "/v1/chat/completions"
@@ -220,6 +227,9 @@ class OpenAI(Server):
             await self._read_out(request, send, last["content"])
         else:
             await self._call_tool(request, send, re.match(r"\w+", last["content"])[0])
+        usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+        chunk = {"id": f"{self.name}-{self.requests}", "choices": [], "usage": usage}
+        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
@@ -240,6 +250,8 @@ class OpenAI(Server):
         await send({"content": f"The {self.name} says "})
         if self.strikes("drop_in_text"):
             await drop(request)
+        if self.strikes("stall_in_text"):
+            await asyncio.Future()
         await send({"content": f"{amount_in(result)}."}, "stop")
 
 
@@ -250,6 +262,7 @@ class Responses(WebSocketServer):
     """
 
     path = "/v1/responses"
+    search_seconds = 0.0
 
     async def serve(self, request):
         if request.method == "GET":
@@ -287,7 +300,11 @@ class Responses(WebSocketServer):
             yield {"type": "error", "error": {"message": "out of order", "code": "500"}}
             return
         await asyncio.sleep(self.thinking_seconds)
-        if not body["tools"]:
+        if any(tool["type"] == "web_search" for tool in body["tools"]):
+            yield text("Let me look that up. ")
+            await asyncio.sleep(self.search_seconds)
+            yield text(f"The {self.name} found it.")
+        elif not body["tools"]:
             async for word in small_talk(self.name):
                 yield text(word)
         elif last.get("type") == "function_call_output":

@@ -25,7 +25,7 @@ class Reply:
     """What a model wrote for one request. Its words are `R<number>w<place>`."""
 
     turn: int
-    """How many messages of the caller's had been committed, with the one that it answers."""
+    """Which of the caller's messages it answers, from 1; or 0 for a greeting."""
     step: str
     """The agent, and the tool whose result it follows."""
     length: int
@@ -108,10 +108,18 @@ class _Call:
         record, entries = self.record, len(self.record.log)
         await asyncio.sleep(0.1)
         record.left += [f"task {task.get_coro().__qualname__}" for task in other_tasks()]
-        record.left += [f"stream of {name}" for name in self.faults.still_open]
+        record.left += [
+            f"stream of {name}" for name in self.faults.still_open if self._was_left_open(name)
+        ]
         await asyncio.sleep(300)
         record.left += [f"afterwards, {who} {what}" for _, who, what in record.log[entries:]]
         gc.collect(1)
+
+    def _was_left_open(self, name):
+        """Upstream's `StreamAdapter` cancels its own close of an interrupted sentence."""
+        by_sentence = [p.name for p in self.plan.of_kind("tts") if not p.streaming]
+        opened = self.faults.opened[name]
+        return name not in by_sentence or self.faults.visits(f"{name}.close") < opened
 
     def _unhandled(self, loop, context):
         self.record.note("asyncio", f"{context['message']}: {context.get('exception')!r}")
