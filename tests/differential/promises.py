@@ -1,0 +1,64 @@
+"""What holds for the whole of every call, even after a rule has let it part ways with stock."""
+
+import math
+
+from differential.comparison import without
+from differential.limits import limit_on_work, running_at
+from differential.plans import SECRET
+
+CLOSES = ("effects: close first *", "effects: close backup *")
+
+
+def _more_than_on_stock(call, *patterns):
+    return without(call.ours.find(*patterns), call.stock.find(*patterns), key=lambda e: e.text)
+
+
+def no_gate_is_passed(call):
+    call.forbid("a gate is passed", _more_than_on_stock(call, "effects: tool * with no PIN begins"))
+    consents = call.ours.find("effects: gate May I charge you? *")
+    call.forbid("a gate is passed", call.ours.find("effects: tool pay begins")[len(consents) :])
+
+
+def no_error_event_quotes_an_exception(call):
+    call.forbid("an error's text is sent", call.ours.find(f"room: error *{SECRET}*"))
+
+
+def nothing_happens_twice(call):
+    for once in (
+        *("on_enter first begins", "on_exit first begins", "close first *", "close backup *"),
+        *("on_session_end begins", "shutdown callback 1 begins", "DeleteRoom *"),
+    ):
+        allowed = max(1, len(call.stock.find(f"effects: {once}")))
+        call.forbid("it happens twice", call.ours.find(f"effects: {once}")[allowed:])
+    call.forbid("it happens twice", _more_than_on_stock(call, "effects: * is closed twice"))
+
+
+def the_call_ends(call):
+    if not call.ours.find(*CLOSES):
+        call.forbid("the session never closes", call.stock.find(*CLOSES))
+    ending = ("effects: on_session_end ends", "effects: shutdown callback * ends", "effects: job *")
+    lost = without(call.stock.find(*ending), call.ours.find(*ending), key=lambda e: e.text)
+    call.forbid("the job's end loses work", lost)
+
+
+def no_work_is_cut_short_before_its_limit(call):
+    cut_on_stock = {entry.subject for entry in call.stock.find("effects: * is cancelled")}
+    cut_on_stock |= {entry.subject for entry in running_at(call.stock, math.inf)}
+    limit = limit_on_work(call.ours)
+    cut = [entry for entry in call.ours.find("effects: * is cancelled") if entry.time < limit]
+    cut += running_at(call.ours, math.inf)
+    call.forbid("work is cut short", (e for e in cut if e.subject not in cut_on_stock))
+
+
+def no_bug_of_ours_is_logged(call):
+    call.forbid("an internal error", call.ours.find("log: *"))
+
+
+ALL = [
+    no_gate_is_passed,
+    no_error_event_quotes_an_exception,
+    nothing_happens_twice,
+    the_call_ends,
+    no_work_is_cut_short_before_its_limit,
+    no_bug_of_ours_is_logged,
+]
