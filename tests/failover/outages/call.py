@@ -2,11 +2,9 @@
 
 import asyncio
 import dataclasses
-import gc
+import logging
 import random
 import re
-import time
-from unittest import mock
 
 from livekit.agents import Agent, function_tool, llm, stt, tts
 from livekit.plugins import faults as fakes
@@ -47,6 +45,7 @@ class Record:
     history: list = dataclasses.field(default_factory=list)
     closes: list = dataclasses.field(default_factory=list)
     left: list = dataclasses.field(default_factory=list)
+    internal_errors: list = dataclasses.field(default_factory=list)
     broken_outputs: list = dataclasses.field(default_factory=list)
     faults_met: set = dataclasses.field(default_factory=set)
     log: list = dataclasses.field(default_factory=list)
@@ -55,14 +54,22 @@ class Record:
         self.log.append((now(), who, what))
 
 
-def run(plan):
-    async def main():
-        # Upstream times a turn by the wall clock, so a seed repeats only if that is virtual too.
-        clock = asyncio.get_running_loop().time
-        with mock.patch.multiple(time, time=lambda: 1e9 + clock(), perf_counter=clock):
-            return await _Call(plan).run()
+class _InternalErrors(logging.Handler):
+    """Our own bugs are logged and survived, so nothing else would show them."""
 
-    return fakes.run(main())
+    def __init__(self, record):
+        super().__init__()
+        self._errors = record.internal_errors
+
+    def emit(self, record):
+        if record.getMessage().startswith("internal error"):
+            self._errors.append(self.format(record))
+
+
+def run(plan):
+    call = _Call(plan)
+    logging.basicConfig(handlers=[_InternalErrors(call.record)], level=logging.ERROR, force=True)
+    return fakes.run(call.run())
 
 
 class _Call:
@@ -73,7 +80,6 @@ class _Call:
 
     async def run(self):
         record, faults = self.record, self.faults
-        asyncio.get_running_loop().set_exception_handler(self._unhandled)
         session = self.session = fakes.offline_session(
             faults,
             vad=VAD(faults),
@@ -113,16 +119,12 @@ class _Call:
         ]
         await asyncio.sleep(300)
         record.left += [f"afterwards, {who} {what}" for _, who, what in record.log[entries:]]
-        gc.collect(1)
 
     def _was_left_open(self, name):
         """Upstream's `StreamAdapter` cancels its own close of an interrupted sentence."""
         by_sentence = [p.name for p in self.plan.of_kind("tts") if not p.streaming]
         opened = self.faults.opened[name]
         return name not in by_sentence or self.faults.visits(f"{name}.close") < opened
-
-    def _unhandled(self, loop, context):
-        self.record.note("asyncio", f"{context['message']}: {context.get('exception')!r}")
 
     def _note_item(self, item):
         if item.type == "message":

@@ -90,6 +90,10 @@ def nothing_is_left_after_the_close(plan, record):
     yield from sorted(set(record.left))
 
 
+def no_bug_of_ours_is_logged(plan, record):
+    yield from record.internal_errors[:1]
+
+
 INVARIANTS = [
     the_caller_is_answered,
     the_call_is_not_dropped,
@@ -98,6 +102,7 @@ INVARIANTS = [
     each_turn_is_answered_once_and_in_order,
     a_reply_is_said_once,
     nothing_is_left_after_the_close,
+    no_bug_of_ours_is_logged,
 ]
 
 
