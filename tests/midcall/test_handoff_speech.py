@@ -1,170 +1,240 @@
-"""The caller speaks at each moment of a handoff."""
+"""The caller speaks during a handoff: what is kept, and what must stay out as it does on stock."""
 
 import asyncio
+import functools
 import random
+import re
 
 import pytest
-from livekit.agents import StopResponse
+from livekit.agents import Agent
 from livekit.plugins import faults as fakes
 
-from midcall.turns import Clerk, Plain, PlainErrand, awaiting, clash, said, say
-from support import before, events, reached, settle
+from midcall.turns import Clerk, Plain, PlainErrand, awaiting, said, say
+from support import events, reached, settle
+
+CARD = "4242 4242 4242 4242"
 
 
-def slow_starter(faults, seconds=3, *, tools=(), **options):
-    faults.delay("toolset.setup", seconds)
-    return Plain(faults, "b", tools=[fakes.Toolset(faults), *tools], **options)
+def mask(text):
+    return re.sub(r"\d", "*", text)
+
+
+class MasksInNode(Plain):
+    async def stt_node(self, audio, model_settings):
+        async for event in Agent.default.stt_node(self, audio, model_settings):
+            for alternative in event.alternatives:
+                alternative.text = mask(alternative.text)
+            yield event
+
+
+class MasksInHook(Plain):
+    async def on_user_turn_completed(self, turn_ctx, new_message):
+        new_message.content = [mask(new_message.text_content)]
+
+
+class MasksInSecondBase(type("Front", (Plain,), {}), MasksInHook):
+    pass
+
+
+class MasksUnderUpstreamsName(Plain):
+    @functools.wraps(Agent.on_user_turn_completed)
+    async def on_user_turn_completed(self, turn_ctx, new_message):
+        new_message.content = [mask(new_message.text_content)]
+
+
+def masks_on_the_object(faults, name):
+    agent = Plain(faults, name)
+    agent.on_user_turn_completed = functools.partial(MasksInHook.on_user_turn_completed, agent)
+    return agent
+
+
+def leaves_masking_to_its_provider(faults, name):
+    return Plain(faults, name, stt=fakes.STT(faults, name="redacting"))
+
+
+MASKS = [MasksInNode, MasksInHook, MasksInSecondBase, MasksUnderUpstreamsName, masks_on_the_object]
+
+
+async def leaving_slowly(faults, first, *following, **options):
+    """Returns while the first agent's `on_exit` runs."""
+    session = fakes.offline_session(faults, **options)
+    await session.start(first)
+    faults.delay("a.on_exit", 3)
+    for agent in following:
+        session.update_agent(agent)
+    await reached(faults, "a.on_exit")
+    return session
+
+
+async def speak(faults, session, words, *, finished=True):
+    heard = faults.visits("stt.transcript")
+    if finished:
+        session.input.audio.say(words)
+    else:
+        session.input.audio._frames.put_nowait(fakes.speech(words))
+    await reached(faults, "stt.transcript", heard + 1)
+    await settle(10)
 
 
 @pytest.mark.regression
-@pytest.mark.parametrize("seed", range(16))
-async def test_every_word_is_kept_once_and_in_order(faults, seed):
+@pytest.mark.parametrize("finished", [True, False])
+async def test_words_go_to_the_history_and_nowhere_else(faults, finished):
+    session = fakes.offline_session(faults)
+    await session.start(first := Plain(faults, "a"))
+    await say(session, "billing")
+    added = events(session, "conversation_item_added")
+    faults.delay("a.on_exit", 3)
+    session.update_agent(second := Plain(faults, "b", chat_ctx=first.chat_ctx))
+    await speak(faults, session, "it is urgent", finished=finished)
+
+    assert said(session.history, "user") == ["billing", "it is urgent"]
+    assert said(first.chat_ctx, "user") == said(second.chat_ctx, "user") == ["billing"]
+    assert [event.item.type for event in added] == ["agent_handoff"]
+    assert faults.visits("llm.request") == 1
+    await session.aclose()
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("seed", range(12))
+async def test_every_word_that_was_transcribed_is_kept_once_and_in_order(faults, seed):
     chance = random.Random(seed)
     session = fakes.offline_session(faults)
-    added = events(session, "conversation_item_added")
+    heard = events(session, "user_input_transcribed")
     await session.start(Plain(faults, "a", tools=[fakes.Toolset(faults, name="old")]))
-    for point in ("a.on_exit", "old.close"):
+    faults.delay("a.on_exit", chance.choice([2, 3.5]))
+    for point in ("old.close", "toolset.setup"):
         faults.delay(point, chance.choice([0, 1, 2.5]))
-    own_stt = {"stt": fakes.STT(faults)} if seed % 2 else {}
-    following = slow_starter(faults, 2, **own_stt)
+    following = Plain(faults, "b", tools=[fakes.Toolset(faults)])
     asyncio.get_running_loop().call_later(chance.uniform(0, 3), session.update_agent, following)
-    words = [f"w{n}" for n in range(14)]
-    for word in words:
-        await say(session, word, chance.choice([0.3, 0.8, 1.3]))
+    for n in range(14):
+        await say(session, f"w{n}", chance.choice([0.3, 0.8, 1.3]))
     await settle(20)
 
-    assert " ".join(said(session.history, "user")).split() == words
-    announced = [e.item.text_content for e in added if getattr(e.item, "role", "") == "user"]
-    assert sorted(" ".join(announced).split()) == sorted(words)
+    assert " ".join(said(session.history, "user")).split() == [e.transcript for e in heard]
     await session.aclose()
 
 
-@pytest.mark.regression
-async def test_a_turn_that_a_handoff_overtakes_is_kept_as_its_hook_left_it(faults):
-    session = fakes.offline_session(faults)
-    await session.start(first := Clerk(faults, "a"))
-    await session.say("Your card?")
-    following = Clerk(faults, "b", chat_ctx=first.chat_ctx)
-
-    async def redact():
-        await settle(2)
-        first.message.content = ["my card is ****"]
-
-    faults.call("a.on_turn", redact)
-    await say(session, "my card is 4242", 0)
-    await reached(faults, "a.on_turn")
-    session.update_agent(following)
-    await settle(5)
-    assert said(session.history) == said(following.chat_ctx) == ["Your card?", "my card is ****"]
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("masking", [*MASKS, leaves_masking_to_its_provider])
+async def test_no_digits_get_past_the_mask_of_the_next_agent(faults, masking, finished):
+    session = await leaving_slowly(faults, Plain(faults, "a"), masking(faults, "b"))
+    await speak(faults, session, CARD, finished=finished)
+    assert (session.current_agent.name, said(session.history)) == ("b", [])
     await session.aclose()
 
 
-@pytest.mark.parametrize("error", [StopResponse(), ValueError()])
-async def test_a_turn_that_the_hook_refuses_stays_out(faults, error):
-    session = fakes.offline_session(faults)
-    await session.start(Clerk(faults, "a"))
-
-    async def refuse():
-        await settle(2)
-        raise error
-
-    faults.call("a.on_turn", refuse)
-    await say(session, "secret", 0)
-    await reached(faults, "a.on_turn")
-    session.update_agent(Clerk(faults, "b"))
-    await settle(5)
-    assert (faults.visits("b.on_enter"), said(session.history)) == (1, [])
+@pytest.mark.parametrize("masking", MASKS)
+async def test_nor_past_that_of_the_agent_that_is_leaving(faults, masking):
+    session = await leaving_slowly(faults, masking(faults, "a"), Plain(faults, "b"))
+    await speak(faults, session, CARD)
+    assert said(session.history) == []
     await session.aclose()
 
 
-@pytest.mark.regression
-async def test_words_said_on_the_way_to_a_task_and_back_reach_the_parent(faults):
-    task = PlainErrand(faults, "task", tools=[fakes.Toolset(faults)])
-    session = fakes.offline_session(faults, [fakes.ToolCall("errand")])
-    await session.start(parent := Plain(faults, "a", tools=[awaiting(task)]))
-    for point in ("toolset.setup", "task.on_exit", "toolset.close"):
-        faults.delay(point, 2)
-    await say(session, "one", 0)
-    await reached(faults, "toolset.setup")
-    await say(session, "two")
-    task.complete(None)
-    await reached(faults, "task.on_exit")
-    await say(session, "three", 10)
-
-    assert said(session.history, "user") == ["one", "two", "three"]
-    answered_by_task = before("1.8.2")
-    assert said(parent.chat_ctx, "user") == ["one", "two"] + ([] if answered_by_task else ["three"])
+@pytest.mark.parametrize("place", range(3))
+async def test_nor_past_that_of_any_agent_in_a_queue_of_handoffs(faults, place):
+    queue = [(MasksInNode if n == place else Plain)(faults, str(n)) for n in range(3)]
+    session = await leaving_slowly(faults, Plain(faults, "a"), *queue)
+    await speak(faults, session, CARD)
+    assert said(session.history) == []
     await session.aclose()
 
 
-@pytest.mark.regression
-async def test_half_a_sentence_is_kept(faults):
+@pytest.mark.parametrize("then_hands_off", [False, True])
+async def test_what_is_said_after_drain_is_not_recorded(faults, then_hands_off):
     session = fakes.offline_session(faults)
     await session.start(Plain(faults, "a"))
-    session.input.audio._frames.put_nowait(fakes.speech("I would like"))  # and no silence
-    await reached(faults, "stt.transcript")
-    await settle()
-    session.update_agent(Plain(faults, "b"))
-    await settle()
-    assert said(session.history) == ["I would like"]
+    await session.drain()
+    await speak(faults, session, "this is for the nurse")
+    if then_hands_off:
+        await speak(faults, session, "and so is this", finished=False)
+        session.update_agent(Plain(faults, "b"))
+        await reached(faults, "b.on_enter")
+    assert said(session.history) == []
+    await session.aclose()
+
+
+@pytest.mark.parametrize("own_stt", [False, True])
+@pytest.mark.parametrize("kind", [Plain, PlainErrand])
+async def test_a_yes_to_the_last_agent_does_not_answer_the_next_ones_question(
+    faults, kind, own_stt
+):
+    options = {"stt": fakes.STT(faults)} if own_stt else {}
+    consent = kind(faults, "consent", tools=[fakes.Toolset(faults)], **options)
+    faults.delay("toolset.setup", 1)
+    faults.call("consent.on_enter", lambda: session.say("May we record this call?"))
+    session = fakes.offline_session(faults, [fakes.ToolCall("errand")])
+    await session.start(Plain(faults, "a", tools=[awaiting(consent)]))
+    if kind is Plain:
+        session.update_agent(consent)
+    else:
+        session.generate_reply()
+    await reached(faults, "toolset.setup")
+    await say(session, "yes please", 10)
+
+    spoken = [(m.text_content, m.interrupted) for m in session.history.messages()]
+    assert spoken == [("May we record this call?", False)]
+    assert said(consent.chat_ctx, "user") == []
+    await session.aclose()
+
+
+@pytest.mark.parametrize("same_model", [True, False])
+async def test_a_realtime_model_is_sent_nothing_from_before_its_agent_started(faults, same_model):
+    session = fakes.offline_session(faults, llm=fakes.RealtimeModel(faults))
+    await session.start(Plain(faults, "a"))
+    options = {} if same_model else {"llm": fakes.RealtimeModel(faults)}
+    faults.delay("toolset.setup", 3)
+    session.update_agent(Plain(faults, "b", tools=[fakes.Toolset(faults)], **options))
+    await reached(faults, "toolset.setup")
+    await say(session, "yes please", 10)
+    assert (said(session.history), faults.visits("realtime.reply")) == ([], 0)
+    await session.aclose()
+
+
+async def test_words_on_the_way_back_from_a_task_stay_out(faults):
+    session, task = fakes.offline_session(faults), PlainErrand(faults, "task")
+    faults.call("a.on_enter", lambda: task)
+    await session.start(Plain(faults, "a"))
+    await reached(faults, "task.on_enter")
+    faults.delay("task.on_exit", 3)
+    task.complete(None)
+    await reached(faults, "task.on_exit")
+    await speak(faults, session, CARD, finished=False)
+    assert said(session.history) == []
     await session.aclose()
 
 
 async def test_a_manual_turn_that_was_not_committed_stays_out(faults):
-    session = fakes.offline_session(faults, turn_handling={"turn_detection": "manual"})
+    manual = {"turn_handling": {"turn_detection": "manual"}}
+    session = await leaving_slowly(faults, Plain(faults, "a"), Plain(faults, "b"), **manual)
+    await speak(faults, session, "never mind")
+    assert said(session.history) == []
+    await session.aclose()
+
+
+async def test_a_turn_whose_reply_began_before_the_handoff_is_not_doubled(faults):
+    session = fakes.offline_session(faults)
     await session.start(Plain(faults, "a"))
-    await say(session, "never mind")
-    session.update_agent(Clerk(faults, "b"))
-    await settle()
-    assert (faults.visits("stt.transcript"), said(session.history)) == (1, [])
-    await session.aclose()
-
-
-@pytest.mark.regression
-@pytest.mark.parametrize("same_model", [True, False])
-async def test_a_realtime_model_hears_what_was_said_while_it_started(faults, same_model):
-    session = fakes.offline_session(faults, llm=fakes.RealtimeModel(faults))
-    await session.start(Clerk(faults, "a"))
-    options = {} if same_model else {"llm": fakes.RealtimeModel(faults)}
-    session.update_agent(slow_starter(faults, **options))
-    await reached(faults, "toolset.setup")
-    await say(session, "hello?", 10)
-    assert said(session.history) == ["hello?", "All right then."]
-    await session.aclose()
-
-
-@pytest.mark.regression
-async def test_audio_held_for_an_agent_that_fails_goes_to_the_one_before(faults):
-    session = fakes.offline_session(faults)
-    await session.start(Clerk(faults, "a"))
-    session.update_agent(slow_starter(faults, tools=clash(), stt=fakes.STT(faults)))
-    await reached(faults, "toolset.setup")
-    await say(session, "hello?", 10)
-    assert said(session.history) == ["hello?", "All right then."]
-    await session.aclose()
-
-
-@pytest.mark.regression
-@pytest.mark.parametrize(("own_stt", "kept"), [(True, 49), (False, 80)])
-async def test_only_a_new_stream_has_a_limit_of_ten_seconds(faults, own_stt, kept):
-    session = fakes.offline_session(faults)
-    await session.start(Clerk(faults, "a"))
-    session.update_agent(slow_starter(faults, 20, **{"stt": fakes.STT(faults)} if own_stt else {}))
-    await reached(faults, "toolset.setup")
-    words = [f"w{n}" for n in range(80)]
-    for word in words:
-        await say(session, word, 0.2)
-    await settle(20)
-    heard = " ".join(said(session.history, "user")).split()
-    assert heard in (words[-kept:], words[-kept - 1 :])
+    session.once("speech_created", lambda _: session.update_agent(Plain(faults, "b")))
+    await say(session, "two pizzas", 10)
+    assert (faults.visits("b.on_enter"), said(session.history, "user")) == (1, ["two pizzas"])
     await session.aclose()
 
 
 async def test_a_hang_up_during_a_handoff_keeps_the_words_once(faults):
-    session = fakes.offline_session(faults)
-    await session.start(Plain(faults, "a"))
-    faults.delay("a.on_exit", 3)
-    session.update_agent(Clerk(faults, "b"))
+    session = await leaving_slowly(faults, Plain(faults, "a"), Plain(faults, "b"))
     await say(session, "bye", 0.1)
     await session.aclose()
     assert said(session.history) == ["bye"]
+
+
+async def test_an_agents_class_is_left_as_it_was_written(faults):
+    class Own(Clerk):
+        async def on_user_turn_completed(self, turn_ctx, new_message):
+            await faults.at("hook")
+
+    hook, session = Own.on_user_turn_completed, fakes.offline_session(faults)
+    await session.start(Own(faults, "a"))
+    await say(session, "hello")
+    assert (faults.visits("hook"), Own.on_user_turn_completed) == (1, hook)
+    await session.aclose()

@@ -113,40 +113,41 @@ async def turn_errors():
 async def handoff():
     faults, seen = fakes.Faults(), []
     session = fakes.offline_session(faults, llm=fakes.RealtimeModel(faults))
-    errors = events(session, "error")
+    errors, closes = events(session, "error"), events(session, "close")
     await session.start(turns.Clerk(faults, "a"))
-    for name, tools in (("healthy", []), ("broken", turns.clash()), ("next", [])):
-        session.update_agent(turns.Clerk(faults, name, tools=tools))
-        await settle()
-        await turns.say(session, name)
-        seen.append(session.current_agent.name)
 
     async def errand():
         with contextlib.suppress(ValueError):
             await turns.Errand(faults, "task", tools=turns.clash())
 
-    faults.call("last.on_enter", errand)
-    session.update_agent(turns.Clerk(faults, "last"))
-    await settle()
-    await turns.say(session, "last")
+    faults.call("catches.on_enter", errand)
+    for name in ("healthy", "next", "catches"):
+        if name == "next":
+            session.update_agent(turns.Clerk(faults, "broken", tools=turns.clash()))
+            await settle(0.5)
+        session.update_agent(turns.Clerk(faults, name))
+        await settle()
+        await turns.say(session, name)
+        seen.append(session.current_agent.name)
+
+    faults.call("gate.on_enter", lambda: turns.Errand(faults, "pin", tools=turns.clash()))
+    session.update_agent(turns.Clerk(faults, "gate"))
+    await settle(5)
     await session.aclose()
-    return seen, len(errors), turns.said(session.history), faults.still_open
+    outcome = [event.error.recoverable for event in errors], [e.reason.value for e in closes]
+    return seen, outcome, turns.said(session.history), faults.still_open
 
 
 async def handoff_speech():
     session = fakes.offline_session(faults := fakes.Faults())
-    await session.start(turns.Clerk(faults, "0"))
+    await session.start(turns.Plain(faults, "0"))
     await turns.say(session, "healthy")
-    faults.delay("toolset.setup", 3)
-    for n, options in enumerate(({}, {"stt": fakes.STT(faults)})):
-        faults.delay(f"{n}.on_turn", 2, times=1)
+    for n, kind in enumerate((turns.Plain, turns.Clerk)):
         faults.delay(f"{n}.on_exit", 3)
-        await turns.say(session, "in the hook", 1)
-        tools = [fakes.Toolset(faults)]
-        session.update_agent(turns.Plain(faults, str(n + 1), tools=tools, **options))
-        await turns.say(session, "leaving", 0)
-        await reached(faults, "toolset.setup", n + 1)
-        await turns.say(session, "starting", 10)
+        session.update_agent(kind(faults, str(n + 1)))
+        await turns.say(session, f"a turn to {n}", 2)
+        session.input.audio._frames.put_nowait(fakes.speech(f"half a turn to {n}"))
+        await reached(faults, f"{n + 1}.on_enter")
     await session.aclose()
     return turns.said(session.history, "user")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from livekit.agents import Agent, AgentSession, ErrorEvent
@@ -15,10 +16,20 @@ from ..settings import logger
 Kind = Literal["turn_error", "handoff_error"]
 
 
-class AgentError(BaseModel):
+class WithoutErrorText(BaseModel):
+    """Upstream sends `str(event.error)` to the room, so ours show only the exception's type."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
+        for name, value in super().__repr_args__():
+            yield name, type(value).__name__ if isinstance(value, BaseException) else value
+
+
+class AgentError(WithoutErrorText):
     """Has the fields of upstream's `LLMError` and its like, which existing handlers read."""
 
-    model_config = ConfigDict(arbitrary_types_allowed=True, defer_build=True)
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
     type: Kind
     timestamp: float

@@ -14,18 +14,12 @@ async def test_words_said_during_a_handoff_are_in_the_history(faults):
             await faults.at("on_exit")
 
     session = fakes.offline_session(faults)
-    await session.start(first := Leaving(instructions=""))
-    await session.say("One moment.")
-    billing = Agent(instructions="", chat_ctx=first.chat_ctx, tools=[fakes.Toolset(faults)])
-    session.update_agent(billing)
-    for point in ("on_exit", "toolset.setup"):
-        faults.delay(point, 3)
-    for point in ("on_exit", "toolset.setup"):
-        await faults.reached(point)
-        session.input.audio.say(f"during {point}")
+    await session.start(Leaving(instructions=""))
+    faults.delay("on_exit", 3)
+    session.update_agent(Agent(instructions=""))
+    await faults.reached("on_exit")
+    session.input.audio.say("It is about my bill.")
     await asyncio.sleep(10)
 
-    for context in (session.history, billing.chat_ctx):
-        heard = [m.text_content for m in context.messages() if m.role == "user"]
-        assert heard == ["during on_exit", "during toolset.setup"]
+    assert [m.text_content for m in session.history.messages()] == ["It is about my bill."]
     await session.aclose()

@@ -1,120 +1,67 @@
 """Defect: a handoff that fails leaves the caller with an agent that neither hears nor speaks. There
 is no error event, and every later handoff fails too.
 
-Guarantee: it is reported, and the caller has a working agent or else the session closes.
-Affects: every supported release.
+Guarantee: it is reported, and the session closes unless the application names another agent. An
+`AgentTask` that cannot start raises in its parent, which goes on unless that ends a hook. No hook
+runs twice. Affects: every supported release.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from livekit.agents import Agent, AgentSession, CloseReason
+from livekit.agents import Agent, AgentSession, AgentTask, CloseReason
+from livekit.agents.voice.agent import _ActivityTaskInfo, _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity
-from livekit.agents.voice.run_result import RunResult
 
 from ...call import failures
-from ...patching import Original, Patch, attached
+from ...patching import Original, Patch, Slot
 from ...settings import logger
 
-MOST_RETURNS = 3
-"""For one class of agent, until the caller speaks. `on_enter` may ask for the handoff again."""
 RESCUE_SECONDS = 1.0
-"""For the application to hand off again, when no agent is left."""
+"""For the application to name another agent."""
+MOST_RESCUES = 2
+"""In one call. The agent that a handler names may fail every time."""
 
 
-@dataclass
-class _State:
-    leaving: AgentActivity | None = None
-    """The last working activity, while a handoff from it is under way."""
-    returns: Counter[type[Agent]] = field(default_factory=Counter)
-    last_heard: str | None = None
+class _Failure(NamedTuple):
+    session: AgentSession[Any]
+    agent: Agent
+    error: BaseException
+
+    def report(self, *, recoverable: bool) -> None:
+        failures.report(
+            self.session, "handoff_error", self.agent, self.error, recoverable=recoverable
+        )
 
 
-_state = attached("handoff", lambda _: _State())
+_rescues = Slot[int]("rescues")  # on a session
+_has_begun = Slot[bool]("handoff_has_begun")  # on the task of a handoff
+_failed_start = Slot[_Failure]("failed_start")
+"""On an `AgentTask` that could not start, and on the agents that its error has reached."""
+_hold = Slot["_Hold"]("hold")  # on its session, and on its hook's task
 
 
-def _is_failure(session: AgentSession[Any], error: BaseException) -> bool:
-    """False in a close, and when the running task is itself being cancelled."""
-    if session._closing:
+def _is_closing(session: AgentSession[Any]) -> bool:
+    return session._closing or session._closing_task is not None
+
+
+def _is_handing_off(session: AgentSession[Any]) -> bool:
+    last = session._update_activity_atask  # before 1.6.7 it lasts until `on_enter` has ended
+    is_queued = last is not None and not last.done() and not _has_begun.get(last)
+    return is_queued or session._activity_lock.locked()
+
+
+def _is_failure(agent: Agent, error: BaseException) -> bool:
+    """False if the running task is itself being cancelled, and for an error of `on_enter`."""
+    hook = agent._activity._on_enter_task if agent._activity else None
+    if hook and hook.done() and not hook.cancelled() and hook.exception() is error:
         return False
-    if type(error) is asyncio.CancelledError:  # perhaps that of a task which a hook awaited
+    if type(error) is asyncio.CancelledError:  # perhaps that of a task which `on_exit` awaited
         cancelling = getattr(asyncio.current_task(), "cancelling", None)  # from Python 3.11
-        return cancelling is not None and not cancelling()
+        return cancelling is not None and not cancelling() and not (hook and hook.cancelled())
     return isinstance(error, Exception)
-
-
-def _is_working(activity: AgentActivity) -> bool:
-    return activity._started and not activity._closed and not activity.scheduling_paused
-
-
-def _carry_on(activity: AgentActivity, error: BaseException, step: str) -> None:
-    logger.error("%s failed to %s; carrying on", activity.agent.label, step, exc_info=error)
-    failures.report(activity.session, "handoff_error", activity.agent, error)
-
-
-async def _leave(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
-    """Drain or pause. An agent that cannot leave cleanly must not keep the next one out."""
-    if kwargs.get("new_activity") is None:  # no handoff
-        return await original(self, *args, **kwargs)
-    if not self._started:  # it never entered, so it is owed no on_exit
-        return None
-    _state(self.session).leaving = self
-    try:
-        return await original(self, *args, **kwargs)
-    except BaseException as error:
-        if not _is_failure(self.session, error):
-            raise
-        _carry_on(self, error, "leave")
-    async with self._lock:
-        await self._pause_scheduling_task(blocked_tasks=kwargs.get("blocked_tasks"))
-        if "blocked_tasks" in kwargs:  # a pause; after a drain, aclose() does this
-            await self._close_session()
-    return None
-
-
-async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
-    """Upstream stops at the first part that fails to close, so go again without that part."""
-    while True:
-        try:
-            return await original(self, *args, **kw)
-        except BaseException as error:
-            if not _is_failure(self.session, error):
-                raise
-            if self._rt_session is not None:
-                self._rt_session = None
-            elif self._audio_recognition is not None:
-                self._audio_recognition = None
-            else:
-                raise
-            _carry_on(self, error, "close a connection")
-
-
-async def _resume(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
-    """The `AgentTask` has closed by now, so there is nobody to go back to."""
-    try:
-        return await original(self, *args, **kwargs)
-    except BaseException as error:
-        if not _is_failure(self.session, error):
-            raise
-        _carry_on(self, error, "resume")
-    async with self._lock:
-        await self._close_session()
-    return await original(self, *args, **kwargs)
-
-
-def _returns(session: AgentSession[Any]) -> Counter[type[Agent]]:
-    """How often the handoff to each class of agent was undone since the caller last spoke."""
-    state = _state(session)
-    messages = (item for item in reversed(session.history.items) if item.type == "message")
-    heard = next((message.id for message in messages if message.role == "user"), None)
-    if heard != state.last_heard:
-        state.last_heard = heard
-        state.returns.clear()
-    return state.returns
 
 
 async def _update_activity(
@@ -122,110 +69,165 @@ async def _update_activity(
 ) -> Any:
     if self._activity is None:  # start(), which raises to its caller
         return await original(self, agent, *args, **kwargs)
-    state = _state(self)
-    is_start = agent._activity is None
+    _has_begun.set(asyncio.current_task(), True)
     try:
-        if is_start and state.returns and _returns(self)[type(agent)] >= MOST_RETURNS:
-            raise RuntimeError(f"{agent.label} has failed to start {MOST_RETURNS} times in a row")
         return await original(self, agent, *args, **kwargs)
     except BaseException as error:
-        if _is_failure(self, error):
-            await _recover(original, self, agent, error)
+        if not _is_closing(self) and _is_failure(agent, error):
+            is_task = kwargs.get("previous_activity") == "pause"
+            await _handle(_Failure(self, agent, error), original, is_task=is_task)
         raise
-    finally:
-        if not self._activity_lock.locked():
-            state.leaving = None
 
 
-async def _recover(
-    update: Original, session: AgentSession[Any], agent: Agent, error: BaseException
-) -> None:
-    failed, previous = session._activity, _state(session).leaving
-    if failed is None:
+async def _handle(failure: _Failure, update: Original, *, is_task: bool) -> None:
+    session, activity = failure.session, failure.session._activity
+    if activity is None:
         return
-    if failed.agent is agent and failed._on_enter_task and failed._on_enter_task.done():
-        # Before 1.6.7 the handoff also awaits on_enter, whose failure is not the handoff's.
-        hook = failed._on_enter_task
-        if hook.cancelled() or hook.exception() is error:
-            return
+    _keep_on_exit_from_repeating(activity)
+    if isinstance(activity.agent, AgentTask) and activity.agent.done():
+        activity.agent._AgentTask__inactive_ev.set()  # type: ignore[attr-defined]  # a close waits
     async with session._activity_lock:  # let a handoff that was waiting go first
-        superseded = session._activity is not failed
         session._next_activity = None
-    if session._closing:
-        return
-    if not superseded and _is_working(failed):
-        _stay(session, failed)
-    elif not superseded and not failed._started and previous is not None:
-        await _go_back(update, failed.agent, previous)
 
-    stranded = session._activity is not None and not _is_working(session._activity)
-    stranded = stranded and not superseded and not session._closing
-    failures.report(session, "handoff_error", agent, error, recoverable=not stranded)
-    if stranded:
-        _close_unless_rescued(session)
-
-
-def _handoff_is_queued(session: AgentSession[Any]) -> bool:
-    last = session._update_activity_atask
-    return last is not None and not last.done() and last is not asyncio.current_task()
-
-
-def _stay(session: AgentSession[Any], activity: AgentActivity) -> None:
-    """It failed before the agent had begun to leave."""
-    if not _handoff_is_queued(session):
+    was_refused = not activity.scheduling_paused and activity._on_exit_task is None
+    if session._activity is not activity or _is_handing_off(session):
+        failure.report(recoverable=True)
+    elif is_task and was_refused:
         session._agent = activity.agent
-        activity._new_turns_blocked = False
+        _failed_start.set(failure.agent, failure)
+    elif is_task and await _resume_parent(failure, activity, update):
+        _failed_start.set(failure.agent, failure)
+    elif was_refused and not (session.input.audio and session.input.audio_enabled):
+        failure.report(recoverable=True)  # on stock too, the agent still answers typed text
+    else:
+        _close_unless_rescued(failure, after=asyncio.current_task(), drain=was_refused)
 
 
-async def _go_back(update: Original, failed: Agent, previous: AgentActivity) -> None:
-    """Hand off from the agent that failed to start to the one before it."""
-    session = previous.session
-    how = "start" if previous._closed else "resume"
-    if previous._closed:
-        _returns(session)[type(failed)] += 1
-    logger.warning("%s failed to start; going back to %s", failed.label, previous.agent.label)
+def _keep_on_exit_from_repeating(activity: AgentActivity) -> None:
+    """The next handoff or the close awaits the hook's task, or runs it again if there is none."""
+    if activity._closed or (activity._on_exit_task and activity._on_exit_task.done()):
+        activity._on_exit_task = asyncio.create_task(asyncio.sleep(0))
+
+
+async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    """A handoff from an agent that never entered does not call its `on_exit`."""
+    if not self._started and kwargs.get("new_activity") is not None:
+        return None
+    return await original(self, *args, **kwargs)
+
+
+async def _resume_parent(failure: _Failure, activity: AgentActivity, update: Original) -> bool:
+    """As upstream does when a task has started and then fails. That runs no hook."""
+    task = activity.agent
+    if task is not failure.agent or not isinstance(task, AgentTask) or _is_closing(failure.session):
+        return False
     try:
-        await update(session, previous.agent, new_activity=how, wait_on_enter=False)
+        await update(failure.session, task._old_agent, new_activity="resume", wait_on_enter=False)
     except Exception:
-        logger.exception("could not go back to %s", previous.agent.label)
+        logger.exception("could not resume the agent that awaits %s", task.label)
+        return False
+    return True
+
+
+def _close_unless_rescued(
+    failure: _Failure, *, after: asyncio.Task[Any] | None, drain: bool = False
+) -> None:
+    """`after` may be a tool that catches the error, and returns another agent when it ends."""
+    session, stranded = failure.session, failure.session._activity
+    if _is_closing(session):
         return
-    entering = session._activity._on_enter_task if session._activity else None
-    if previous._closed and entering and (run := session._global_run_state):
-        run._watch_handle(entering)  # so that `session.run()` includes its greeting
-
-
-def _close_unless_rescued(session: AgentSession[Any]) -> None:
-    stranded, task = session._activity, asyncio.current_task()
-    assert stranded is not None and task is not None
+    last_handoff, rescues = session._update_activity_atask, _rescues.get(session) or 0
+    _rescues.set(session, rescues + 1)
 
     def close() -> None:
-        rescued = session._activity is not stranded or _is_working(stranded)
-        if not (rescued or session._closing or _handoff_is_queued(session)):
+        is_rescued = session._update_activity_atask is not last_handoff or _is_handing_off(session)
+        if session._activity is stranded and not is_rescued and not _is_closing(session):
             logger.error("no agent is left after a failed handoff; closing the session")
-            session._close_soon(reason=CloseReason.ERROR)
+            _rescues.clear(session)
+            session._close_soon(reason=CloseReason.ERROR, drain=drain)
 
-    # The task may be a tool that catches the error of its `AgentTask`, and returns another agent.
-    task.add_done_callback(lambda _: task.get_loop().call_later(RESCUE_SECONDS, close))
+    if rescues >= MOST_RESCUES:
+        close()
+    failure.report(recoverable=False)
+    if after is None:
+        close()
+    else:
+        after.add_done_callback(lambda task: task.get_loop().call_later(RESCUE_SECONDS, close))
+
+
+async def _await_task(original: Original, self: AgentTask[Any], *args: Any, **kwargs: Any) -> Any:
+    waiter = asyncio.current_task()
+    if hold := _hold.get(waiter):  # it has caught the error, and tries another task
+        hold.lift()
+    try:
+        result = await original(self, *args, **kwargs)
+    except BaseException:
+        failure, parent = _failed_start.get(self), self._old_agent
+        if failure and parent and waiter and not _is_closing(failure.session):
+            _failed_start.set(parent, failure)
+            info = _get_activity_task_info(waiter)
+            if info and info.function_call is None and parent._activity:
+                _Hold(failure, parent._activity, waiter)
+            elif failure.agent is self:
+                failure.report(recoverable=True)
+        raise
+    if self._old_agent is not None:
+        _failed_start.clear(self._old_agent)
+    return result
+
+
+class _Hold:
+    """The task may be a gate, such as a PIN. No turn is taken until the hook has got past that."""
+
+    def __init__(self, failure: _Failure, parent: AgentActivity, hook: asyncio.Task[Any]) -> None:
+        self._failure, self.parent, self.hook = failure, parent, hook
+        parent._new_turns_blocked = True
+        _hold.set(failure.session, _hold.set(hook, self))
+        hook.add_done_callback(self._on_end)
+
+    def lift(self) -> None:
+        session = self._failure.session
+        _hold.clear(self.hook)
+        _hold.clear(session)
+        self.hook.remove_done_callback(self._on_end)
+        if not _is_handing_off(session):
+            self.parent._new_turns_blocked = False
+        self._failure.report(recoverable=True)
+
+    def _on_end(self, hook: asyncio.Task[Any]) -> None:
+        session = self._failure.session
+        has_raised = hook.cancelled() or hook.exception() is not None
+        if _is_closing(session) or (has_raised and not _is_handing_off(session)):
+            _close_unless_rescued(self._failure, after=None)
+        else:
+            self.lift()
+
+
+def _generate_reply(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+    """Typed text is a turn too. On stock this raises as well, since the parent is still paused."""
+    hold = _hold.get(self)
+    is_held = hold and hold.parent is self._activity and hold.hook is not asyncio.current_task()
+    if is_held and kwargs.get("user_input"):
+        raise RuntimeError("the agent takes no turns: an AgentTask that it awaits could not start")
+    return original(self, *args, **kwargs)
 
 
 def plan(patch: Patch) -> None:
     patch.require(AgentSession, "_activity", "_next_activity", "_agent", "_activity_lock")
-    patch.require(AgentSession, "_closing", "_update_activity_atask", "_global_run_state")
+    patch.require(AgentSession, "_closing", "_closing_task", "_update_activity_atask")
     patch.require(Agent, "_activity")
-    patch.require(AgentActivity, "_started", "_closed", "_lock", "_new_turns_blocked")
-    patch.require(AgentActivity, "_rt_session", "_audio_recognition", "_on_enter_task")
-    patch.require(AgentActivity, "scheduling_paused", "session", "agent")
-    patch.calls(RunResult, "_watch_handle", ...)
-    patch.calls(AgentSession, "_close_soon", reason=...)
+    patch.require(AgentTask, "_old_agent", "_AgentTask__inactive_ev")
+    patch.require(_ActivityTaskInfo, "function_call")
+    patch.require(AgentActivity, "_started", "_closed", "_new_turns_blocked", "scheduling_paused")
+    patch.require(AgentActivity, "_on_enter_task", "_on_exit_task", "agent")
+    patch.calls(AgentSession, "_close_soon", reason=..., drain=...)
     patch.awaits(AgentSession, "_update_activity", ..., new_activity=..., wait_on_enter=...)
-    patch.uses(AgentSession, "_update_activity", "start", "resume", "blocked_tasks")
-    patch.awaits(AgentActivity, "pause", blocked_tasks=..., new_activity=...)
+    patch.uses(AgentSession, "_update_activity", "resume")
+    patch.uses(AgentTask, "_AgentTask__await_impl", "previous_activity", "pause")
+    patch.calls(AgentSession, "generate_reply", user_input=...)
     patch.awaits(AgentActivity, "drain", new_activity=...)
-    patch.awaits(AgentActivity, "_pause_scheduling_task", blocked_tasks=...)
-    patch.awaits(AgentActivity, "_close_session")
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)
     patch.wrap(AgentSession, "_update_activity", _update_activity)
-    patch.wrap(AgentActivity, "drain", _leave)
-    patch.wrap(AgentActivity, "pause", _leave)
-    patch.wrap(AgentActivity, "_close_session", _close_session)
-    patch.wrap(AgentActivity, "resume", _resume)
+    patch.wrap(AgentActivity, "drain", _drain)
+    patch.wrap(AgentTask, "_AgentTask__await_impl", _await_task)
+    patch.wrap(AgentSession, "generate_reply", _generate_reply)
