@@ -112,9 +112,9 @@ def forced_closes(times=300):
     return run(grown(providers.values(), call, times), timeout=1e6)
 
 
-def late_closes(times=300):
-    """The tool finishes late in one call, and is cancelled in the next."""
-    faults, seconds = Faults(), itertools.cycle([40, 100])
+def slow_closes(times=300):
+    """The tool is slow in one call, and is cancelled in the next."""
+    faults, seconds = Faults(), itertools.cycle([40, 200])
     providers = shared(faults)
 
     async def call():

@@ -201,7 +201,7 @@ def growth():
             ("3,000 raced turns", "raced_turns"),
             ("3,000 restarted loops", "many_restarts"),
             ("300 forced closes", "forced_closes"),
-            ("300 late closes", "late_closes"),
+            ("300 slow closes", "slow_closes"),
         ]:
             grown = ask(ours, measure)
             figures = ", ".join(f"{kind} {change:+}" for kind, change in grown.items())

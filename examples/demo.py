@@ -10,8 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 EXAMPLES = {
-    "stuck_tool.py": "Hang-up during a stuck tool (drain budget 2 s)",
-    "late_payment.py": "Hang-up during a 40 s payment (default budgets)",
+    "hang_ups.py": "Hang-ups during a payment, a stuck tool and a stuck provider",
     "race.py": "A slow primary model (hedge delay 1 s)",
     "call_outcome.py": "A success that then fails",
     "metrics_order.py": "Metrics handlers added before start()",

@@ -1,17 +1,24 @@
 """Every time limit of a close and of a job's end, named once, with its reason."""
 
+import math
 from dataclasses import dataclass
 
 # Together they fit Kubernetes' 30 s grace period, with time left for shutdown callbacks.
 DEFAULT_DRAIN = 20.0
 DEFAULT_CLOSE = 5.0
-# What upstream allows a session's close in a job.
-DEFAULT_FINISH = 60.0
+# In a job, stock allows the time until the room ends, often 20 s, and then 60 s.
+DEFAULT_FINISH = 120.0
+
+# Work that has held a close up for this long gets a warning.
+SLOW_WORK = 20.0
+
+# How often a close that is waiting looks at what it is waiting for.
+LOOK_EVERY = 0.25
 
 # A timer may fire this much before its time.
 TIMER_ERROR = 0.002
 
-# A goodbye that is really playing extends `drain`, but an endless one must not.
+# A goodbye that is really playing extends a `drain` that the user has set, but not for ever.
 MAX_PLAYOUT_CREDIT = 60.0
 
 # Added to `close`, so that a budget of 0 still delivers the close event. The docs allow 0.5.
@@ -21,15 +28,14 @@ SLACK = 0.25
 # speech reaches the transcript; the last part is kept for cancelling whatever is still running.
 UNWIND_SHARE, MAX_UNWIND = 0.1, 1.0
 REAP_SHARE, MAX_REAP = 0.25, 0.5
+# Speech that a hook begins after that is ended if it has not moved for this long.
+UNWIND_AGAIN = 0.5
 
 # Before the last tasks are cancelled: enough for a release that has only just begun.
 LAST_CHANCE = 0.03
 
 # Upstream's own close gets most of that time; the rest is for what it did not reach.
 UPSTREAM_SHARE = 0.7
-
-# Of what is left: the wait for a hook that will run on anyway. Replies unwind within it.
-LATE_SHARE = 0.2
 
 # A forced close waits this share of its time, not upstream's 2 s, for a last transcript.
 TRANSCRIPT_SHARE = 0.2
@@ -45,14 +51,18 @@ REPEAT = 0.05
 # and the threads', so that a job can name what was cut short, flush its telemetry and exit.
 EXIT_TIME = 1.5
 CALLBACK_UNWIND = 0.2
+# Of that time: for releasing a session that was still closing beside the callbacks.
+LAST_CLOSE = 0.5
 # Of `shutdown_process_timeout`: how long leaving the room may hold the callbacks up.
 DISCONNECT_SHARE = 0.25
 # Of `session_end_timeout`: how long a cancelled `on_session_end` may hold the report up.
 SESSION_END_UNWIND_SHARE = 0.1
 
 # When the worker's `drain_timeout` runs out on a job that is shutting down, the job has one more
-# `shutdown_process_timeout`. The entrypoint is cancelled, and the sessions closed, by these parts.
+# `shutdown_process_timeout`. By these parts of it the entrypoint is cancelled, the sessions' work
+# is cancelled, and the sessions have closed.
 HURRIED_ENTRYPOINT_SHARE = 0.15
+HURRIED_WORK_SHARE = 0.6
 HURRIED_SESSION_SHARE = 0.8
 
 # Nothing kills a job that ended by itself, so upstream would wait for ever for its callbacks, tasks
@@ -76,11 +86,11 @@ class TeardownBudget:
     """Seconds that a close may take. `math.inf` waits as upstream does."""
 
     drain: float = _Unset(DEFAULT_DRAIN)
-    """How long the close waits for the session's work."""
+    """How long the close waits for providers and devices, apart from the application's work."""
     close: float = DEFAULT_CLOSE
     """How long releasing its resources may take after that."""
     finish: float = _Unset(DEFAULT_FINISH)
-    """How long, from the start of the close, that work may run on. If `drain` is given, that."""
+    """How long, from the start of the close, that work may take. If `drain` is given, that."""
 
     def __post_init__(self) -> None:
         for name in ("drain", "close", "finish"):
@@ -94,5 +104,11 @@ class TeardownBudget:
 
 
 def ends_with_drain(budget: TeardownBudget) -> bool:
-    """The user gave `drain` and no `finish`, and so wants no work to outlive it."""
+    """The user gave `drain` and no `finish`, and so wants it to bound their own work too."""
     return isinstance(budget.finish, _Unset) and not isinstance(budget.drain, _Unset)
+
+
+def finish_in_job(budget: TeardownBudget, upstream_allows: float) -> float:
+    """How long work may take once its job has begun to close the session."""
+    given = [s for s in (budget.drain, budget.finish) if not isinstance(s, _Unset) and s < math.inf]
+    return max([upstream_allows, *given])

@@ -68,7 +68,7 @@ CLOSES = Metric(
     "lk.hardened.close.duration",
     "Time that a session's close or retry took",
     ("reason", "degraded", "retry"),
-    buckets=(0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60),
+    buckets=(0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 130),
 )
 DEGRADED_STEPS = Metric(
     "lk.hardened.close.degraded_steps", "Steps of a close that did not end well", ("outcome",)

@@ -32,9 +32,7 @@ def record_close(
 ) -> None:
     """Record a close or retry that began at loop time `started` and attempted `steps`."""
     now = asyncio.get_running_loop().time()
-    causes = _causes([step for step in steps if not step.postponed])
-    if not report.forced:  # work that is merely late gets its own line when it has ended
-        causes = [step for step in causes if step.outcome != "running"]
+    causes = _causes(steps, forced=report.forced)
     degraded = bool(causes) or (report.forced and not retry)
     metrics.CLOSES.record(now - started, reason=report.reason, degraded=degraded, retry=retry)
     if not degraded:
@@ -58,19 +56,9 @@ def record_close(
         parent.end()
 
 
-def record_late_work(steps: Sequence[Step], parent: trace.Span | None) -> None:
-    """Record how the work ended that a close had left running."""
-    now = asyncio.get_running_loop().time()
-    if causes := [step for step in steps if step.outcome != "ok"]:
-        logger.warning(
-            "late work did not finish: %s",
-            "; ".join(str(step.report(now)) for step in causes),
-            exc_info=next((step.error for step in causes if step.error), None),
-        )
-    elif steps:
-        logger.info("late work has finished: %s", ", ".join(step.name for step in steps))
-    for step in causes:
-        _record_cause(step, parent or trace.get_current_span())
+def warn_of_slow_work(step: Step, seconds: float) -> None:
+    place = f", at {step.location}" if step.location else ""
+    logger.warning("%s is still running %.0f s into the close%s", step.name, seconds, place)
 
 
 def _record_cause(step: Step, parent: trace.Span) -> None:
@@ -110,9 +98,10 @@ def _count_if_cancelled(step: Step) -> None:
 
 def flush(seconds: float, *also: Callable[[], object]) -> None:
     """Export what is pending, blocking for at most `seconds`: the SDK does not keep to timeouts."""
-    providers = getattr(tracer, "_tracer_provider", None), trace.get_tracer_provider()
+    tracers = getattr(tracer, "_tracer_provider", None), trace.get_tracer_provider()
+    providers = {id(p): p for p in (*tracers, get_meter_provider())}  # some cannot be hashed
     # One that the application has shut down has exported everything, and would only complain.
-    live = [p for p in {*providers, get_meter_provider()} if not getattr(p, "_shutdown", False)]
+    live = [p for p in providers.values() if not getattr(p, "_shutdown", False)]
     flushes = [getattr(provider, "force_flush", None) for provider in live]
     threads = [threading.Thread(target=f, daemon=True) for f in (*flushes, *also) if f]
     ends = time.monotonic() + seconds
@@ -122,11 +111,11 @@ def flush(seconds: float, *also: Callable[[], object]) -> None:
         thread.join(max(0.0, ends - time.monotonic()))
 
 
-def _causes(steps: Sequence[Step]) -> list[Step]:
+def _causes(steps: Sequence[Step], *, forced: bool) -> list[Step]:
     """The steps that best explain what went wrong."""
     bad = [step for step in steps if step.outcome != "ok"]
-    late = [step for step in steps if step.location and not step.container]
-    return [step for step in bad if step.error or not step.container] or late or bad
+    slow = [step for step in steps if forced and step.location and not step.container]
+    return [step for step in bad if step.error or not step.container] or slow or bad
 
 
 def _wall_ns(loop_time: float) -> int:

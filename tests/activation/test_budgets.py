@@ -7,7 +7,7 @@ import math
 import pytest
 
 from livekit_hardened import TeardownBudget, set_teardown_budget
-from support import now, our_logs, settle
+from support import now, our_logs
 from teardown.sites import Phone
 
 
@@ -16,7 +16,7 @@ async def seconds_until_forced(faults, budget=None):
     await phone.start()
     if budget:
         set_teardown_budget(phone.session, budget)
-    faults.delay("agent.on_exit", 100)
+    faults.delay("vad.close", 100)
     began, seen = now(), []
     phone.session.on("close", lambda: seen.append(now() - began))
     await phone.session.aclose()
@@ -25,7 +25,7 @@ async def seconds_until_forced(faults, budget=None):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 20.8), ("  ", 20.8), ("0", 0), (" INF ", 101)],
+    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 21), ("  ", 21), ("0", 0), (" INF ", 102)],
 )
 async def test_the_drain_timeout_as_people_type_it(faults, monkeypatch, text, seconds):
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", text)
@@ -37,7 +37,7 @@ async def test_a_bad_timeout_warns_once_and_never_breaks_a_close(faults, monkeyp
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", text)
     monkeypatch.setenv("LIVEKIT_HARDENED_STRICT", "1")
     for _ in range(2):
-        assert await seconds_until_forced(faults) == pytest.approx(20.8, abs=1.1)
+        assert await seconds_until_forced(faults) == pytest.approx(21, abs=1.1)
     [warning] = [r for r in our_logs(caplog) if "LIVEKIT_HARDENED_DRAIN_TIMEOUT" in r.getMessage()]
     assert "it accepts seconds" in warning.getMessage()
 
@@ -63,7 +63,7 @@ async def test_a_budget_must_be_a_budget(faults):
 
 
 def test_finish_follows_a_given_drain():
-    assert TeardownBudget().finish == TeardownBudget(close=1).finish == 60
+    assert TeardownBudget().finish == TeardownBudget(close=1).finish == 120
     assert TeardownBudget(20).finish == 20
     assert dataclasses.replace(TeardownBudget(), drain=8).finish == 8
     assert dataclasses.replace(TeardownBudget(8, finish=30), drain=9).finish == 30
@@ -72,11 +72,11 @@ def test_finish_follows_a_given_drain():
 @pytest.mark.parametrize(
     ("drain", "finish", "seconds"),
     [
-        ("", "", 60),
+        ("", "", 120),
         ("7", "", 7),
         ("7", ' "30.5" ', 30.5),
-        ("", "soon", 60),
-        ("abc", "", 60),
+        ("", "soon", 120),
+        ("abc", "", 120),
         ("7", "2", 7),
     ],
 )
@@ -95,5 +95,4 @@ async def test_when_a_hook_is_cancelled(faults, monkeypatch, drain, finish, seco
     await phone.start()
     began = now()
     await phone.session.aclose()
-    await settle(100)
     assert ended == [pytest.approx(began + seconds, abs=0.01)]

@@ -23,7 +23,7 @@ from driver.apps import CHARGE, Teller, serve, session_of
 pytestmark = pytest.mark.asyncio
 
 
-async def test_late_work_then_the_report_then_the_callbacks():
+async def test_slow_work_then_the_report_then_the_callbacks():
     order = []
 
     async def on_session_end(ctx):

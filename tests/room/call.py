@@ -40,10 +40,6 @@ class Call(Job):
     def messages(self):
         return [(item["role"], item["content"][0]) for item in self.history("message")]
 
-    @property
-    def seconds_from_hang_up_to_close(self):
-        return self.noted("closed at")[0] - self.noted("caller left at")[-1]
-
     async def reach(self, what, condition=None, seconds=PATIENCE):
         """Wait for the condition, or else for the job to note `what`.
 

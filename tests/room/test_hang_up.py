@@ -10,21 +10,19 @@ regression = pytest.mark.regression
 MONOLOGUE = " ".join(["Listen"] + ["and"] * 200)
 
 
-@regression
 @pytest.mark.parametrize("job_ends", ["by itself", "with the room"])
 async def test_a_slow_card_charge_is_paid_and_reported(stage, job_ends):
     call = await stage.greeted_call(["charge_card"], ends_with_session=job_ends == "by itself")
     await call.speak()
     await call.reach("tool began")
     await call.hang_up()
-    await call.assert_closes("participant_disconnected")
-    assert call.seconds_from_hang_up_to_close <= 25.5
+    await call.assert_closes("participant_disconnected", within=45)
+    assert call.noted("paid"), call.log
     if job_ends == "with the room":
         await call.room.delete()
     await call.assert_ends_and_delivers()
-    assert call.noted("paid"), call.log
     results = [(item["output"], item["is_error"]) for item in call.history("function_call_output")]
-    assert results == [("Paid, receipt 42.", False)]
+    assert results[-1] == ("Paid, receipt 42.", False)
 
 
 async def test_while_the_agent_speaks(stage):
@@ -69,6 +67,17 @@ async def test_delete_room_on_close_ends_the_job(stage):
     await call.hang_up()
     await call.assert_ends_and_delivers()
     assert call.room.seen["DeleteRoom"] == 1
+
+
+async def test_delete_room_on_close_waits_for_a_slow_tool(stage):
+    call = await stage.greeted_call(["charge_card"], room_options={"delete_room_on_close": True})
+    await call.speak()
+    await call.reach("tool began")
+    await call.hang_up()
+    await call.assert_closes("participant_disconnected", within=45)
+    await call.reach("DeleteRoom", lambda: call.room.seen["DeleteRoom"])
+    assert call.noted("paid"), call.log
+    await call.assert_ends_and_delivers()
 
 
 async def test_delete_room_on_close_with_an_api_that_hangs(stage):

@@ -309,11 +309,13 @@ async def job(*, bad_callback=True):
 
     @server.rtc_session(on_session_end=on_session_end)
     async def entrypoint(context):
+        both_closed = asyncio.Event()
+
         async def fail():
             raise ValueError
 
         async def bill():
-            await settle(0.01)
+            await asyncio.wait_for(both_closed.wait(), 5)
             delivered.append("billing")
             loop.call_soon_threadsafe(ended.set)
 
@@ -323,6 +325,7 @@ async def job(*, bad_callback=True):
         for _ in range(2):
             session = fakes.offline_session(fakes.Faults(), session_close_transcript_timeout=0)
             session.on("close", lambda event: delivered.append(event.reason.value))
+            session.on("close", lambda: delivered.count("job_shutdown") == 2 and both_closed.set())
             await session.start(Agent(instructions=""), record=False)
         context.shutdown()
 

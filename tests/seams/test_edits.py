@@ -91,7 +91,12 @@ def differences(outcome, unedited):
 def test_the_unedited_copy_works(unedited):
     assert (unedited["down"], unedited["own errors"]) == ({}, [])
     assert [result for result in unedited["results"].values() if "Error" in str(result)] == []
-    assert unedited["results"]["job"] == ["job_shutdown"] * 2 + ["on_session_end", "billing"]
+    assert unedited["results"]["job"] == [
+        "job_shutdown",
+        "on_session_end",
+        "job_shutdown",
+        "billing",
+    ]
 
 
 def test_each_fix_works_in_any_order_and_without_any_other(outcomes, unedited):

@@ -2,11 +2,12 @@
 
 import asyncio
 
-from livekit_hardened import TeardownBudget, close_report
+from livekit_hardened import TeardownBudget
 from support import ends_within, other_tasks, settle
 
 DEFAULT = TeardownBudget()
 BOUND = DEFAULT.drain + DEFAULT.close + 0.5
+WORK_BOUND = DEFAULT.finish + DEFAULT.close + 0.5
 
 
 async def hang_up(session, *, drain=False):
@@ -16,24 +17,15 @@ async def hang_up(session, *, drain=False):
     await session.aclose()
 
 
-async def closes_in_time(session, *, drain=False, playing=0.0):
-    await ends_within(BOUND + playing, hang_up(session, drain=drain))
-
-
-async def late_work_ends(session):
-    """Wait for as long as the close's late work is running, which is until `finish` at most."""
-    for _ in range(int(DEFAULT.finish + 2 * DEFAULT.close)):
-        steps = getattr(close_report(session), "steps", ())
-        if not any(step.outcome in ("running", "stuck") for step in steps):
-            return
-        await settle(1)
+async def closes_in_time(session, *, drain=False, playing=0.0, work=False):
+    """With `work`, the application's own is slow or stuck, and not a provider or a device."""
+    await ends_within(WORK_BOUND if work else BOUND + playing, hang_up(session, drain=drain))
 
 
 async def assert_nothing_left(phone):
-    await late_work_ends(phone.session)
     await settle(0.01)
-    assert len(phone.closes) == 1
-    assert phone.faults.still_open == []
+    assert len(phone.closes) == phone.has_started
+    assert phone.left_open == []
     assert other_tasks() == set()
     assert_hooks_ran_once(phone.faults)
 

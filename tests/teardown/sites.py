@@ -145,6 +145,17 @@ class Phone:
         self.closes = events(self.session, "close")
         self.starting = None
 
+    @property
+    def has_started(self):
+        start = self.starting
+        return start is None or (start.done() and not start.cancelled() and not start.exception())
+
+    @property
+    def left_open(self):
+        """A session that never started keeps the application's audio."""
+        kept = () if self.has_started else ("audio_input", "audio_output")
+        return [name for name in self.faults.still_open if name not in kept]
+
     async def start(self):
         await self.session.start(self.agent)
         await settle(0.1)
@@ -219,6 +230,13 @@ class Site:
     has_tasks: bool = False
     """A resource whose own tasks run for as long as it is open."""
     options: dict = field(default_factory=dict)
+
+    @property
+    def is_work(self):
+        """The application's own code, and not a provider or a device."""
+        owner = self.point.split(".")[0]
+        own = ("agent", "task", "next", "background", "inner", "mcp")
+        return owner in own or owner.endswith("_tools")
 
     async def approach(self, phone):
         for move in self.moves:

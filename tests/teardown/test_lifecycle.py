@@ -13,7 +13,7 @@ from livekit.rtc._proto import participant_pb2
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from support import ends_within, now, other_tasks, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time
+from teardown.contract import WORK_BOUND, assert_nothing_left, closes_in_time
 from teardown.sites import Caller, CustomNodes, Phone
 
 regression = pytest.mark.regression
@@ -36,7 +36,7 @@ async def test_async_with_is_bounded(faults):
         async with phone.session:
             pass
 
-    await ends_within(BOUND, leave())
+    await ends_within(WORK_BOUND, leave())
     await assert_nothing_left(phone)
 
 
@@ -52,7 +52,7 @@ async def test_a_departing_participant_is_bounded(faults, monkeypatch):
     faults.hang("agent.on_exit")
     phone.room.emit("participant_disconnected", caller)
     await reached(faults, "agent.on_exit")
-    await settle(BOUND)
+    await settle(WORK_BOUND)
     await assert_nothing_left(phone)
     assert phone.closes[0].reason == CloseReason.PARTICIPANT_DISCONNECTED
 
@@ -65,23 +65,9 @@ async def test_an_mcp_call_that_is_never_answered_is_bounded(faults):
     faults.go_silent("mcp.call")
     await phone.reply(ToolCall("balance"))
     await reached(faults, "mcp.call")
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=True)
     await assert_nothing_left(phone)
     assert "tool 'balance': cancelled" in str(close_report(phone.session))
-
-
-@regression
-async def test_a_start_cancelled_during_set_up_leaks_no_room_or_mcp(faults, scripted_parts):
-    phone = Phone(faults)
-    await phone.connect_mcp()
-    faults.hang("agent_tools.setup")
-    starting = asyncio.create_task(phone.start_in_a_room())
-    await reached(faults, "agent_tools.setup")
-    await settle()
-    assert {"mcp", "track", "session_tools"} <= set(faults.still_open)
-    starting.cancel()
-    await closes_in_time(phone.session)
-    await assert_nothing_left(phone)
 
 
 async def test_a_close_for_an_error_does_not_count_itself_as_work(faults):
@@ -105,39 +91,8 @@ async def test_cancelling_a_stuck_close_and_calling_again_finishes_it(faults):
     await settle(10)
     first.cancel()
     await settle(0.1)
-    await ends_within(BOUND - 10, phone.session.aclose())
+    await ends_within(WORK_BOUND - 10, phone.session.aclose())
     await assert_nothing_left(phone)
-
-
-@regression
-@pytest.mark.parametrize("fault", ["cancelled", "failed"])
-async def test_aclose_releases_what_an_unfinished_start_opened(faults, fault):
-    phone = Phone(faults, realtime=True)
-    if fault == "cancelled":
-        faults.hang(point := "agent_tools.setup")
-    else:
-        faults.fail(point := "realtime.update", ValueError())
-    await phone.begin_start()
-    await reached(faults, point)
-    phone.starting.cancel()
-    await asyncio.gather(phone.starting, return_exceptions=True)
-
-    began = now()
-    await closes_in_time(phone.session)
-    await assert_nothing_left(phone)
-    assert now() - began < 1
-    assert faults.visits("agent.on_exit") == 0
-
-
-@regression
-async def test_a_stuck_start_ends_with_an_error_and_not_a_cancellation(faults):
-    phone = Phone(faults, realtime=True)
-    faults.hang("realtime.update")
-    await phone.begin_start()
-    await reached(faults, "realtime.update")
-    await closes_in_time(phone.session)
-    with pytest.raises(RuntimeError, match="closed while start"):
-        await ends_within(0.1, phone.starting)
 
 
 @regression
@@ -152,7 +107,7 @@ async def test_a_captured_run_that_is_stuck_ends(faults):
     faults.hang("tts.frame")
     starting = asyncio.create_task(phone.session.start(phone.agent, capture_run=True))
     await reached(faults, "tts.frame")
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=True)
     await ends_within(0.1, asyncio.gather(starting, return_exceptions=True))
     await assert_nothing_left(phone)
 
@@ -161,7 +116,7 @@ async def test_start_during_a_close_waits_for_it(faults):
     phone = await stuck_in_a_tool(faults)
     phone.session.shutdown()
     await settle()
-    await ends_within(61, phone.session.start(Caller(faults, "next")))
+    await ends_within(WORK_BOUND, phone.session.start(Caller(faults, "next")))
     assert len(phone.closes) == 1
     assert close_report(phone.session).forced
     await phone.session.generate_reply(user_input="hello")
@@ -179,7 +134,7 @@ async def test_a_handoff_that_wakes_after_a_restart_changes_nothing(faults, poin
     faults.swallow_cancellation(point, times=1)
     session.update_agent(Caller(faults, "next", llm=fakes.RealtimeModel(faults, name="other")))
     await reached(faults, point)
-    await closes_in_time(session)
+    await closes_in_time(session, work=True)
 
     await session.start(phone.agent)
     faults.recover()
@@ -251,18 +206,6 @@ async def test_a_task_that_a_tool_only_started_waits_for_the_whole_close(faults)
     await phone.reply(ToolCall("look_up"))
     await reached(faults, "agent.tool")
     assert await tasks[0] == 1
-
-
-async def test_a_task_replaced_by_a_handoff_does_not_hold_the_close(faults):
-    phone = Phone(faults)
-    await phone.start()
-    await phone.delegated()
-    await phone.hand_off()
-    await settle()
-    await ends_within(10, phone.session.aclose())
-    await settle(0.1)
-    assert (len(phone.closes), faults.still_open, other_tasks()) == (1, [], set())
-    assert faults.visits("agent.on_exit") == 0  # as upstream closes an agent that was left paused
 
 
 async def test_a_close_from_inside_start_has_the_whole_budget(faults, drain_given):

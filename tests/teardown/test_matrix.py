@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 
 import pytest
 
 from livekit_hardened import close_report, status
 from support import ends_within, other_tasks, our_logs, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up, late_work_ends
+from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up
 from teardown.sites import SITES, Phone
 
 pytestmark = pytest.mark.usefixtures("scripted_parts")
@@ -40,9 +41,11 @@ async def arrive(faults, site):
 
 
 async def close(phone, site):
-    await closes_in_time(phone.session, drain=site.drain, playing=PLAYING * site.drain)
+    work = site.is_work and "LIVEKIT_HARDENED_DRAIN_TIMEOUT" not in os.environ
+    await closes_in_time(phone.session, drain=site.drain, playing=PLAYING * site.drain, work=work)
     await reached(phone.faults, site.point)
     await start_has_ended(phone)
+    assert len(phone.closes) == phone.has_started
 
 
 async def start_has_ended(phone):
@@ -51,13 +54,13 @@ async def start_has_ended(phone):
             await ends_within(0.1, phone.starting)
 
 
-def assert_only_the_faulty_is_open(faults, site):
+def assert_only_the_faulty_is_open(phone, site):
     inside = {"inner", "sibling"} if site.point == "session_tools.close" else set()
-    assert set(faults.still_open) <= {site.point.split(".")[0], *inside}
+    assert set(phone.left_open) <= {site.point.split(".")[0], *inside}
 
 
-def assert_no_tasks_but(uncancellable, faults, site):
-    if not (site.has_tasks and faults.still_open):
+def assert_no_tasks_but(uncancellable, phone, site):
+    if not (site.has_tasks and phone.left_open):
         assert len(other_tasks()) <= uncancellable, other_tasks()
 
 
@@ -79,20 +82,18 @@ def assert_blamed(phone, site, caplog):
     if REPORTS and report.forced:
         steps = [step for step in report.steps if site.blamed in step.name and step.location]
         assert steps, report
-        warning, *later = our_logs(caplog)
-        assert site.blamed in warning.getMessage()
-        assert [record.getMessage()[:9] for record in later] in ([], ["late work"])
+        *earlier, warning = (record.getMessage() for record in our_logs(caplog))
+        assert site.blamed in warning
+        assert all("is still running" in message for message in earlier)
+        assert len(set(earlier)) == len(earlier) <= 2 * site.is_work  # a toolset, and one in it
 
 
-async def assert_closes_around(faults, site, caplog, budget, *, tasks_left):
+async def assert_closes_around(faults, site, caplog, *, tasks_left):
     phone = await arrive(faults, site)
     await close(phone, site)
-    assert len(phone.closes) == 1
-    if budget == "defaults" or (REPORTS and not close_report(phone.session).forced):
-        await late_work_ends(phone.session)
     await settle(0.01)
-    assert_only_the_faulty_is_open(faults, site)
-    assert_no_tasks_but(tasks_left, faults, site)
+    assert_only_the_faulty_is_open(phone, site)
+    assert_no_tasks_but(tasks_left, phone, site)
     assert_blamed(phone, site, caplog)
     return phone
 
@@ -100,14 +101,14 @@ async def assert_closes_around(faults, site, caplog, budget, *, tasks_left):
 @each_site(set(SITES) - CANCELLED)
 async def test_hangs(faults, site, caplog, either_budget):
     faults.hang(site.point)
-    phone = await assert_closes_around(faults, site, caplog, either_budget, tasks_left=0)
+    phone = await assert_closes_around(faults, site, caplog, tasks_left=0)
     await retry_finishes(phone, site)
 
 
 @each_site(set(SITES) - {"turn detector"})
 async def test_swallows_cancellation(faults, site, caplog, either_budget):
     faults.swallow_cancellation(site.point, times=1)
-    phone = await assert_closes_around(faults, site, caplog, either_budget, tasks_left=1)
+    phone = await assert_closes_around(faults, site, caplog, tasks_left=1)
     if REPORTS:
         stuck = [step for step in close_report(phone.session).steps if step.outcome == "stuck"]
         assert bool(stuck) == bool(other_tasks())
@@ -130,8 +131,7 @@ async def test_raises_once(faults, site):
             await close(phone, site)
     except ValueError as error:
         raise AssertionError("aclose() raised") from error
-    assert len(phone.closes) == 1
-    assert_only_the_faulty_is_open(faults, site)
+    assert_only_the_faulty_is_open(phone, site)
     await retry_finishes(phone, site)
 
 
@@ -170,6 +170,22 @@ async def test_site_awaits_aclose(faults, site):
     await assert_nothing_left(phone)
     # start() waits for the MCP client through a bare future, so only the budget ends that wait.
     assert not REPORTS or close_report(phone.session).degraded == (site.point == "mcp.setup")
+
+
+@pytest.mark.parametrize("site", [pytest.param(s, id=n) for n, s in SITES.items() if s.is_work])
+async def test_work_that_outlasts_drain_is_waited_for(faults, site):
+    async def work():
+        await settle(80)
+        closes_then.append(len(phone.closes))
+
+    closes_then, phone = [], Phone(faults, **site.options)
+    faults.call(site.point, work, times=1)
+    await site.approach(phone)
+    await close(phone, site)
+    await assert_nothing_left(phone)
+    # Upstream itself cancels a turn's hook when it closes.
+    assert closes_then == [0] or site.point == "agent.on_user_turn_completed"
+    assert not (REPORTS and close_report(phone.session).degraded)
 
 
 @each_site()

@@ -11,7 +11,7 @@ from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened import close_report
 from support import ROOT, ends_within, events, now, our_logs, python, reached, settle
-from teardown.contract import BOUND, assert_nothing_left, closes_in_time, hang_up, late_work_ends
+from teardown.contract import BOUND, closes_in_time
 from teardown.sites import Caller, Phone
 
 
@@ -40,48 +40,6 @@ async def test_fifteen_seconds_of_work_finishes(faults, point, caplog):
     assert our_logs(caplog) == []
 
 
-@pytest.mark.parametrize("seconds", [30, 70])
-async def test_a_long_goodbye_plays_out(faults, seconds):
-    phone = Phone(faults)
-    await phone.start()
-    speaker = phone.session.output.audio
-    goodbye = phone.session.say(words(seconds))
-    await hang_up(phone.session, drain=True)
-    assert speaker.played == pytest.approx(seconds, abs=0.1)
-    assert not goodbye.interrupted
-    assert not close_report(phone.session).degraded
-
-
-async def test_a_goodbye_from_on_exit_leaves_the_budget_for_the_rest(faults):
-    phone = Phone(faults)
-    faults.call("agent.on_exit", lambda: phone.session.say(words(40)).wait_for_playout())
-    faults.delay("agent_tools.close", 15)
-    await phone.start()
-    await hang_up(phone.session, drain=True)
-    assert not close_report(phone.session).degraded
-
-
-@pytest.mark.regression
-async def test_an_endless_goodbye_is_cut_and_reaches_the_transcript(faults):
-    phone = Phone(faults)
-    await phone.start()
-    speaker = phone.session.output.audio
-    phone.session.say(words(120), allow_interruptions=False)
-    await closes_in_time(phone.session, drain=True, playing=60)
-    assert speaker.played == pytest.approx(80, abs=0.5)
-    assert said(phone.session)[-1].startswith("word word")
-    await assert_nothing_left(phone)
-
-
-async def test_audio_that_has_stalled_earns_no_time(faults):
-    phone = Phone(faults)
-    await phone.start()
-    faults.hang("tts.disconnect")
-    phone.session.say(words(3))
-    await closes_in_time(phone.session, drain=True, playing=3)
-    assert close_report(phone.session).forced
-
-
 async def test_a_forced_close_keeps_the_callers_last_words(faults):
     class Interim(Caller):
         async def stt_node(self, audio, model_settings):
@@ -95,7 +53,7 @@ async def test_a_forced_close_keeps_the_callers_last_words(faults):
         await phone.start()
         if hang:
             faults.hang("agent.on_exit")
-        await closes_in_time(phone.session)
+        await closes_in_time(phone.session, work=hang)
         transcripts.append(said(phone.session))
     assert set(transcripts[0]) <= set(transcripts[1])  # old releases drop them in any close
 
@@ -105,7 +63,7 @@ async def test_a_forced_close_keeps_the_callers_last_words(faults):
 async def test_the_applications_tasks_survive(faults, started_in, forced):
     phone, tasks = Phone(faults), []
     summariser = fakes.LLM(faults, ["A fine call."], name="summariser")
-    faults.delay("summariser.request", 100)
+    faults.delay("summariser.request", 200)
 
     def save(*_):
         # The stream is opened in the session's task, and only read in the application's.
@@ -126,7 +84,7 @@ async def test_the_applications_tasks_survive(faults, started_in, forced):
     await phone.start()
     await phone.speak()
     await reached(faults, "agent.tool")
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=forced)
     assert close_report(phone.session).forced == forced
     assert (await tasks[0]).text == "A fine call."
 
@@ -134,9 +92,9 @@ async def test_the_applications_tasks_survive(faults, started_in, forced):
 async def test_an_applications_task_survives_the_hook_that_awaits_it(faults):
     phone = Phone(faults)
     await phone.start()
-    save = asyncio.create_task(asyncio.sleep(100, "saved"))
+    save = asyncio.create_task(asyncio.sleep(200, "saved"))
     faults.call("agent.on_exit", lambda: save)
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert await save == "saved"
 
 
@@ -154,13 +112,14 @@ async def test_a_cancelled_tool_has_time_for_its_finally_block(faults, either_bu
     await phone.start()
     await phone.reply(ToolCall("look_up"))
     await reached(faults, "agent.tool")
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert rolled_back == [True]
 
 
 @pytest.mark.parametrize("started_by_a_tool", [False, True])
-async def test_a_second_session_on_the_same_providers_keeps_talking(faults, started_by_a_tool):
+async def test_a_second_session_on_the_same_providers_keeps_talking(
+    faults, started_by_a_tool, drain_given
+):
     phone = Phone(faults)
     first = phone.session
     second = offline_session(faults, stt=first.stt, vad=first.vad, llm=first.llm, tts=first.tts)

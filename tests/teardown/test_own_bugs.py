@@ -11,14 +11,14 @@ from livekit_hardened.call import call, ownership, playout, tasks
 from livekit_hardened.fixes.teardown import (
     activities,
     closing,
-    late,
     resources,
     streams,
     timing,
     tool_results,
+    work,
 )
 from support import ends_within, our_logs, reached, settle
-from teardown.contract import BOUND, closes_in_time, late_work_ends
+from teardown.contract import BOUND, closes_in_time
 from teardown.sites import Phone, calls
 
 pytestmark = pytest.mark.own_bug
@@ -65,8 +65,7 @@ async def stuck(faults):
 async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplog, name):
     phone = await stuck(faults)
     plant(monkeypatch, closing.Close, name, times=1000)
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert (len(phone.closes), faults.still_open) == (1, [])
     assert_logged(caplog)
     report = close_report(phone.session)
@@ -79,11 +78,13 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     [
         *functions_of(
             closing.Close,
-            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel"),
+            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel", "_leave_lost_work"),
         ),
-        *functions_of(late.LateWork, but=("_run",)),
-        *functions_of(tool_results.RunningTool, but=("_record", "_announce")),
-        *functions_of(timing.Timing),
+        *functions_of(
+            work.Work, but=("speech_is_due", "_awaits_listener", "_awaits_unknown_model")
+        ),
+        *functions_of(tool_results.RunningTool, but=("_withdraw_final",)),
+        *functions_of(timing.Timing, but=("_look", "_is_at_work")),
         *functions_of(
             tasks.Tasks, but=("__init__", "disown", "helpers_of", "adopt_later", "_prune")
         ),
@@ -94,8 +95,8 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "report",
                 "note_activity",
                 "note_own_error",
-                "finish_by",
-                "end_work_by",
+                "hurry",
+                "forget_activity",
                 "end_close",
                 "open_activities",
             ),
@@ -104,10 +105,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
             activities,
             but=(
                 "plan",
-                "awaits_result",
                 "agent_of",
-                "unfinished",
-                "tools_of_open_toolsets",
                 "finish",
             ),
         ),
@@ -117,7 +115,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "plan",
                 "detach_io",
                 "note_toolsets_in_use",
-                "set_up_since_close",
+                "note_own_io",
                 "watch_devices",
                 "watch_activity",
             ),
@@ -129,9 +127,8 @@ async def test_any_function_of_a_forced_close_that_raises_once(
 ):
     phone = await stuck(faults)
     met = plant(monkeypatch, owner, name, times=1)
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert len(phone.closes) == 1
-    await late_work_ends(phone.session)
     await settle(0.01)
     assert met == [name]
     await ends_within(BOUND, phone.session.aclose())

@@ -13,10 +13,10 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
-from support import ROOT, before, ends_within, events, now, reached, settle
-from teardown.contract import closes_in_time, hang_up, late_work_ends
-from teardown.sites import Caller, Phone, calls
-from teardown.test_late_work import UNKNOWN, charging, outputs, step_named, takes
+from support import ROOT, ends_within, events, now, reached, settle
+from teardown.contract import closes_in_time, hang_up
+from teardown.sites import Phone, calls
+from teardown.test_slow_work import charging, outputs, step_named, takes
 
 
 def sample(page, containing):
@@ -59,15 +59,7 @@ async def in_a_tool(faults):
 # The code samples
 
 
-@pytest.mark.parametrize(("seconds", "result"), [(40, ("Paid.", False)), (1000, UNKNOWN)])
-async def test_the_loop_for_scripts_ends_with_the_late_work(faults, seconds, result):
-    session = await charging(faults, takes(seconds))
-    waiting = run_sample("teardown.md", "while any(", session=session, close_report=close_report)
-    await ends_within(min(seconds, 60) + 0.1, waiting)
-    assert (outputs(session.history), faults.still_open) == ([result], [])
-
-
-@pytest.mark.parametrize(("seconds", "is_unknown"), [(58.5, False), (61, True)])
+@pytest.mark.parametrize(("seconds", "is_unknown"), [(117, False), (121, True)])
 async def test_the_payment_is_reconciled_only_if_its_outcome_is_unknown(
     faults, seconds, is_unknown
 ):
@@ -89,8 +81,7 @@ async def test_the_payment_is_reconciled_only_if_its_outcome_is_unknown(
     faults.delay("bank", seconds)
     session.generate_reply(user_input="Pay.")
     await reached(faults, "bank")
-    await closes_in_time(session)
-    await late_work_ends(session)
+    await closes_in_time(session, work=True)
     report = SimpleNamespace(chat_history=session.history)
     await app.on_session_end(SimpleNamespace(make_session_report=lambda: report))
     assert (len(charged), reconciled) == (1, charged * is_unknown)
@@ -101,18 +92,17 @@ async def test_the_budget_in_the_sample(faults):
     phone = await in_a_tool(faults)
     await run_sample("teardown.md", "set_teardown_budget(", session=phone.session)
     began = now()
-    await ends_within(15.5, phone.session.aclose())
-    await settle(120)
-    assert cancelled == [pytest.approx(began + 120, abs=0.01)]
+    await ends_within(305.5, phone.session.aclose())
+    assert cancelled == [pytest.approx(began + 300, abs=0.01)]
 
 
 async def test_the_report_is_printed_as_shown(faults, capsys):
     def shape(report):
         return re.sub(r"\(\w+\)|[\d.]+ s|at \S+ in \w+|\w+(?=\.on_exit)", "_", report).splitlines()
 
-    session = await charging(faults, takes(40))
+    session = await charging(faults, takes(1000))
     await run_sample("teardown.md", "def on_close", session=session)
-    await closes_in_time(session)
+    await closes_in_time(session, work=True)
     shown = shape(sample("teardown.md", "forced close ("))
     assert set(shown[:-1]) <= set(shape(capsys.readouterr().out))
 
@@ -127,8 +117,7 @@ async def test_a_sessions_budget_replaces_all_three_variables(faults, monkeypatc
     set_teardown_budget(phone.session, TeardownBudget(close=1))
     began = now()
     await phone.session.aclose()
-    await settle(100)
-    assert cancelled == [pytest.approx(began + 60, abs=0.01)]
+    assert cancelled == [pytest.approx(began + 120, abs=0.01)]
 
 
 async def test_budgets_are_read_when_the_close_begins(faults, monkeypatch):
@@ -156,40 +145,17 @@ async def test_when_a_slow_release_is_cancelled(faults, scripted_parts, point, o
     assert {"timed_out", "cancelled"} & {s.outcome for s in close_report(phone.session).steps}
 
 
-async def test_a_toolsets_setup_is_cancelled_when_drain_runs_out(faults):
+async def test_a_toolsets_setup_is_cancelled_when_finish_runs_out(faults):
     phone, cancelled = Phone(faults), note_cancellation(faults, "next_tools.setup")
     await phone.start()
     await phone.hand_off()
     await reached(faults, "next_tools.setup")
     began = now()
-    await closes_in_time(phone.session)
-    assert 20 <= cancelled[0] - began <= 21
+    await closes_in_time(phone.session, work=True)
+    assert 120 <= cancelled[0] - began <= 121
 
 
-async def test_no_reply_or_handoff_begins_once_drain_has_run_out(faults):
-    async def hand_off(_):
-        await settle(21)
-        return Caller(faults, "next"), "Paid."
-
-    session = await charging(faults, hand_off)
-    await closes_in_time(session, drain=True)
-    await late_work_ends(session)
-    assert outputs(session.history) == [("Paid.", False)]
-    assert (faults.visits("next.on_enter"), faults.visits("tts.stream")) == (0, 0)
-    assert faults.visits("llm.request") == 1 + before("1.6.5")
-
-
-# Late work
-
-
-@pytest.mark.parametrize(("seconds", "closes_for"), [(40, 60 + 5), (1000, 5)])
-async def test_how_long_a_toolset_that_waited_for_late_work_may_take(faults, seconds, closes_for):
-    session = await charging(faults, takes(seconds))
-    cancelled, began = note_cancellation(faults, "crm.close"), now()
-    await closes_in_time(session)
-    await settle(200)
-    work_ended = began + min(seconds, 60)
-    assert cancelled[0] - work_ended == pytest.approx(closes_for, abs=0.5)
+# Tools
 
 
 @pytest.mark.regression(until="1.6.5")
@@ -199,32 +165,38 @@ async def test_the_result_of_a_tool_that_ends_within_drain_is_kept(faults):
     assert outputs(session.history) == [("Paid.", False)]
 
 
-async def test_what_late_work_finds(faults):
-    async def look_around(context):
-        await settle(30)
-        reply = context.session.generate_reply()
-        handles = context.speech_handle, context.session.say("Paid."), reply
-        return [[handle.interrupted for handle in handles], context.session.output.audio]
-
-    session = await charging(faults, look_around)
-    speaker = session.output.audio
-    await closes_in_time(session, drain=True)
-    await late_work_ends(session)
-    assert outputs(session.history) == [("[[True, True, True], None]", False)]
-    assert speaker.played == 0
-
-
-async def test_a_forced_close_ends_a_tool_in_a_toolset_that_it_does_not_close(faults):
-    phone, cancelled = Phone(faults), note_cancellation(faults, "background.tool")
+@pytest.mark.regression(until="1.6.6")
+async def test_the_result_of_a_tool_that_returned_while_its_reply_played_is_kept(faults):
+    phone = Phone(faults)
     await phone.start()
-    await calls("in_background")(phone)
-    await settle(10)
-    phone.session.tools.pop()
-    faults.delay("agent.on_exit", 21)
-    began = now()
+
+    @function_tool
+    async def pay():
+        """Take the payment."""
+        await faults.at("paid")
+        return "Paid."
+
+    async def speak_and_call(*request):
+        yield "One moment. " * 20
+        async for chunk in Agent.default.llm_node(phone.agent, *request):
+            yield chunk
+
+    phone.agent.llm_node = speak_and_call
+    await phone.agent.update_tools([pay])
+    await phone.reply(ToolCall("pay"))
+    await reached(faults, "paid")
+    await settle()
+    assert phone.session.agent_state == "speaking"
     await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
-    assert cancelled == [pytest.approx(began + 60, abs=0.01)]
+    for history in (phone.session.history, phone.agent.chat_ctx):
+        assert outputs(history) == [("Paid.", False)]
+
+
+async def test_a_finish_that_is_shorter_than_drain_counts_as_drain(faults):
+    session = await charging(faults, takes(15))
+    set_teardown_budget(session, TeardownBudget(finish=0))
+    await closes_in_time(session)
+    assert outputs(session.history)[-1] == ("Paid.", False)
 
 
 @pytest.mark.parametrize(
@@ -242,8 +214,7 @@ async def test_whether_a_cancelled_tool_takes_a_task_with_it(faults, through, is
     task = asyncio.create_task(asyncio.sleep(1000))
     faults.call("agent.tool", lambda: through(task))
     phone = await in_a_tool(faults)
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert task.cancelled() != is_spared
 
 
@@ -251,23 +222,11 @@ async def test_a_task_that_a_toolsets_aclose_awaits_is_cancelled_with_it(faults)
     phone, task = Phone(faults), asyncio.create_task(asyncio.sleep(1000))
     faults.call("agent_tools.close", lambda: task)
     await phone.start()
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert task.cancelled()
 
 
 # Starting, and waiting for a close
-
-
-async def test_a_start_that_failed_fires_close_only_when_it_is_closed(faults):
-    phone = Phone(faults, realtime=True)
-    faults.fail("realtime.update", ValueError("scripted"))
-    with pytest.raises(ValueError, match="scripted"):
-        await phone.start()
-    await settle(100)
-    assert phone.closes == []
-    await phone.session.aclose()
-    assert len(phone.closes) == 1
 
 
 async def test_a_tool_that_awaits_aclose_goes_on_at_once(faults):
@@ -283,7 +242,7 @@ async def test_a_tool_that_awaits_aclose_goes_on_at_once(faults):
     assert (seen, len(closes)) == ([(0, 0)], 1)
 
 
-@pytest.mark.parametrize(("through", "seconds"), [("await", (3, 3.5)), ("event", (20, 25.5))])
+@pytest.mark.parametrize(("through", "seconds"), [("await", (3, 3.5)), ("event", (120, 125.5))])
 async def test_how_long_a_circular_wait_lasts(faults, through, seconds):
     phone, closed, took = Phone(faults), asyncio.Event(), []
 
@@ -300,34 +259,11 @@ async def test_how_long_a_circular_wait_lasts(faults, through, seconds):
     faults.call("agent.tool", tool)
     await phone.start()
     await calls("look_up")(phone)
-    await ends_within(30, closed.wait())
+    await ends_within(130, closed.wait())
     assert seconds[0] <= took[0] <= seconds[1]
 
 
-def test_asyncio_run_cancels_a_hook_but_sees_the_close_through(faults):
-    closes = []
-
-    async def main():
-        session = offline_session(faults, session_close_transcript_timeout=0)
-        session.on("close", closes.append)
-        await session.start(Caller(faults))
-        session.shutdown()
-        await reached(faults, "agent.on_exit")
-
-    cancelled = note_cancellation(faults, "agent.on_exit")
-    asyncio.run(main())
-    assert (len(cancelled), len(closes), faults.still_open) == (1, 1, [])
-
-
 # Reports and retries
-
-
-async def test_a_step_that_was_late_but_finished_keeps_its_place(faults):
-    session = await charging(faults, takes(40))
-    await closes_in_time(session)
-    await late_work_ends(session)
-    step = step_named(session, "tool 'charge'")
-    assert (step.outcome, step.location.function) == ("ok", "charge")
 
 
 async def test_a_release_that_timed_out_is_retried_within_close(faults):

@@ -73,7 +73,8 @@ async def test_the_contract_holds(faults, seed, monkeypatch):
     monkeypatch.setattr(Scripted, "exited", lambda agent: exits.append(agent))
     speaker, microphone = session.output.audio, session.input.audio
 
-    for starts in range(1, rng.choice([2, 2, 3])):
+    for _ in range(rng.choice([1, 1, 2])):
+        closes_before = len(phone.closes)
         exits.clear()
         session.output.audio, session.input.audio = speaker, microphone
         script(rng, faults, session)
@@ -83,19 +84,19 @@ async def test_the_contract_holds(faults, seed, monkeypatch):
         callers = [asyncio.create_task(hang_up(session, drain=drain)) for _ in range(2)]
         began = now()
         asyncio.get_running_loop().call_later(rng.uniform(0, 3), callers.pop().cancel)
-        await ends_within(100, *callers)
+        await ends_within(130, *callers)
         credit = drain * (speaker.played - played)
-        assert now() - began <= budget.drain + budget.close + 0.5 + credit
+        assert now() - began <= budget.finish + budget.close + 0.5 + credit
         await ends_within(0.01, asyncio.gather(phone.starting, return_exceptions=True))
-        assert len(phone.closes) == starts
+        assert len(phone.closes) == closes_before + phone.has_started
 
         faults.recover()
         await settle(15)
         await session.aclose()
         await settle(0.01)
         assert close_report(session).complete, close_report(session)
-        assert len(phone.closes) == starts
+        assert len(phone.closes) == closes_before + phone.has_started
         # A toolset that failed to close at a handoff is the application's to deal with.
-        assert set(faults.still_open) <= handed_off, close_report(session)
+        assert set(phone.left_open) <= handed_off, close_report(session)
         assert other_tasks() == set()
         assert max(Counter(exits).values(), default=0) <= 1

@@ -25,6 +25,7 @@ from livekit.agents import (
 from livekit.agents.voice.recorder_io import RecorderIO
 from livekit.agents.voice.remote_session import RoomSessionTransport, SessionHost
 from livekit.plugins.faults import Faults, ToolCall, offline_session
+from opentelemetry import metrics, trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -99,8 +100,15 @@ class Transport(RoomSessionTransport):
         await super().close()
 
 
+def unhashable(base, context, name):
+    members = {"__hash__": None, "force_flush": lambda *_: note(context, "flushed", name)}
+    return type("Unhashable", (base,), members)()
+
+
 async def on_session_end(context):
     await context.proc.userdata["faults"].at("on_session_end")
+    if second := context.proc.userdata.get("note taker"):
+        note(context, "notes", (await second.say("Noted.")).chat_items[-1].text_content)
     items = context.make_session_report().chat_history.items
     note(context, "on_session_end", [i.output for i in items if i.type == "function_call_output"])
 
@@ -115,6 +123,10 @@ async def entrypoint(context):
         exporter = OTLPSpanExporter(f"{os.environ['LIVEKIT_OBSERVABILITY_URL']}/own/traces")
         provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1e6))
         telemetry.set_tracer_provider(provider)
+
+    if plan.get("unhashable providers"):
+        trace.set_tracer_provider(unhashable(trace.NoOpTracerProvider, context, "tracer"))
+        metrics.set_meter_provider(unhashable(metrics.NoOpMeterProvider, context, "meter"))
 
     async def billing():
         await faults.at("billing")
@@ -137,8 +149,6 @@ async def entrypoint(context):
             session.on("close", lambda event: len(event))
         session.on("close", lambda event: note(context, "close", event.reason.value))
         session.on("close", lambda: note(context, "closed at", time.time()))
-        if budget := plan.get("budget"):
-            livekit_hardened.set_teardown_budget(session, livekit_hardened.TeardownBudget(*budget))
         await session.start(Clerk(faults), record=n == 0 and plan.get("record", True))
         await session.say("Hello.")
 
@@ -154,6 +164,8 @@ async def entrypoint(context):
             await faults.at("own task finally")
             note(context, "cleaned up")
 
+    if plan.get("takes notes"):
+        context.proc.userdata["note taker"] = sessions[-1]
     if plan.get("host"):  # a session starts one only in a connected room
         context._session_host = SessionHost(Transport(context.room))
         await context._session_host.start()

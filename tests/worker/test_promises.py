@@ -12,11 +12,12 @@ from livekit.agents.ipc import job_proc_lazy_main, proto
 from livekit.plugins.faults import ToolCall, offline_session
 from livekit.protocol import agent
 
-from livekit_hardened import TeardownBudget, set_teardown_budget
+from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from livekit_hardened.fixes.job import supervisor
 from support import ends_within, events, now, python, reached, settle
 from teardown.sites import Caller
 from teardown.test_promises import note_cancellation, run_sample, sample
+from teardown.test_slow_work import step_named
 from worker.cloud import Cloud
 from worker.test_shutdown import assert_delivered
 
@@ -61,6 +62,8 @@ class Job:
 
     async def _at(self, point):
         self.began[point] = now() - self.zero
+        if point == "on_session_end":
+            self.closes_before_session_end = len(self.closes)
         await self.faults.at(point)
 
     async def call_a_tool(self):
@@ -87,12 +90,12 @@ def test_the_default_limits_are_upstreams():
     ("point", "fault", "next_stage", "seconds"),
     [
         pytest.param("entrypoint", "hang", "on_session_end", 15, id="2"),
-        pytest.param("entrypoint", "swallow_cancellation", "on_session_end", 15 + 60, id="3"),
-        pytest.param("vad.close", "hang", "on_session_end", 20 + 5, id="4"),
-        pytest.param("agent.on_exit", "hang", "on_session_end", 60, id="5"),
-        pytest.param("agent.on_exit", "swallow_cancellation", "on_session_end", 65, id="5, stuck"),
-        pytest.param("on_session_end", "hang", "callback", 300, id="6"),
-        pytest.param("on_session_end", "swallow_cancellation", "callback", 305, id="6, stuck"),
+        pytest.param("entrypoint", "swallow_cancellation", "on_session_end", 15 + 120, id="3"),
+        pytest.param("vad.close", "hang", "on_session_end", 20 + 5, id="4, provider"),
+        pytest.param("agent.on_exit", "hang", "on_session_end", 60, id="4"),
+        pytest.param("agent.on_exit", "swallow_cancellation", "on_session_end", 65, id="4, stuck"),
+        pytest.param("on_session_end", "hang", "callback", 300, id="5"),
+        pytest.param("on_session_end", "swallow_cancellation", "callback", 305, id="5, stuck"),
     ],
 )
 async def test_how_long_each_stage_may_take(faults, point, fault, next_stage, seconds):
@@ -104,7 +107,7 @@ async def test_how_long_each_stage_may_take(faults, point, fault, next_stage, se
     assert (len(running.closes), faults.visits("callback")) == (1, 1)
 
 
-async def test_a_given_drain_shortens_stages_3_and_5(faults, monkeypatch):
+async def test_a_given_drain_shortens_stages_3_and_4(faults, monkeypatch):
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", "8")
     faults.swallow_cancellation("entrypoint")
     faults.hang("agent.on_exit")
@@ -150,16 +153,40 @@ async def test_the_callbacks_of_a_job_that_ends_by_itself(
     assert cancelled == [pytest.approx(running.zero + seconds, abs=0.1)]
 
 
-@pytest.mark.parametrize("budget", [(2, 2, 4), (20, 5, math.inf)])
-async def test_the_job_waits_60_s_for_a_task_that_a_tool_awaits(faults, budget):
-    task = asyncio.create_task(asyncio.sleep(1000))
-    faults.call("agent.tool", lambda: task)
+@pytest.mark.parametrize(
+    ("budget", "job_ends_at", "seconds"),
+    [
+        (TeardownBudget(), 20, 20 + 60),
+        (TeardownBudget(), 100, 120),
+        (TeardownBudget(finish=math.inf), 0, 60),
+        (TeardownBudget(finish=200), 0, 200),
+        (TeardownBudget(100), 0, 100),
+    ],
+)
+async def test_when_the_end_of_a_job_cancels_a_tool(faults, caplog, budget, job_ends_at, seconds):
+    cancelled = note_cancellation(faults, "agent.tool")
     running = await Job(faults).start()
-    set_teardown_budget(running.session, TeardownBudget(*budget))
+    set_teardown_budget(running.session, budget)
     await running.call_a_tool()
+    running.session.shutdown()
+    await settle(job_ends_at)
     running.ask_to_end()
     await running.ends()
-    assert (running.began["on_session_end"], task.done()) == (pytest.approx(60, abs=0.5), False)
+    assert cancelled == [pytest.approx(running.zero + seconds, abs=0.01)]
+    assert running.closes_before_session_end == 1
+    assert "timed out" not in caplog.text
+
+
+async def test_a_70_s_tool_finishes_although_the_room_ends_after_20(faults):
+    faults.delay("agent.tool", 70)
+    running = await Job(faults).start()
+    await running.call_a_tool()
+    running.session.shutdown(drain=False)
+    await settle(20)
+    running.ask_to_end()
+    await running.ends()
+    assert 70 <= running.began["on_session_end"] < 71
+    assert not close_report(running.session).degraded
 
 
 async def test_a_job_in_a_hurry_cancels_a_tool_within_80_percent_of_its_time(faults):
@@ -180,7 +207,7 @@ async def test_the_end_of_a_job_cuts_a_long_goodbye_short(faults):
     running.session.shutdown(drain=True)
     running.context.shutdown()
     await running.ends()
-    assert speaker.played == pytest.approx(53, abs=0.5)
+    assert speaker.played == pytest.approx(60, abs=0.5)
 
 
 async def test_a_session_that_closed_first_keeps_its_reason_and_the_job_goes_on(faults):
@@ -193,14 +220,25 @@ async def test_a_session_that_closed_first_keeps_its_reason_and_the_job_goes_on(
     assert [close.reason.value for close in running.closes] == ["user_initiated"]
 
 
-async def test_a_second_session_is_closed_before_on_session_end(faults):
-    second, seen = offline_session(faults, stt=None), []
-    second.on("close", lambda event: seen.append((event.reason.value, list(running.began))))
+@pytest.mark.parametrize(("exit_takes", "outcome"), [(9.5, "ok"), (1000, "cancelled")])
+async def test_a_second_session_answers_on_session_end_and_closes_afterwards(
+    faults, exit_takes, outcome
+):
+    second, notes = offline_session(faults, ["A fine call."], stt=None), []
+    second.on("close", lambda event: notes.append(event.reason.value))
+
+    async def take_notes():
+        notes.append((await second.run(user_input="Notes?")).events[-1].item.text_content)
+
     faults.call("entrypoint", lambda: second.start(Caller(faults, "next"), record=False))
+    faults.call("on_session_end", take_notes)
+    faults.delay("next.on_exit", exit_takes)
     running = await Job(faults).start()
-    running.ask_to_end()
+    running.ask_to_end(10)
     await running.ends()
-    assert seen == [("job_shutdown", ["entrypoint"])]
+    assert notes == ["A fine call.", "job_shutdown"]
+    assert step_named(second, "Caller.on_exit").outcome == outcome
+    assert now() - running.zero <= running.began["callback"] + 11
 
 
 async def test_the_settings_for_a_30_s_grace_period_with_everything_stuck(faults, monkeypatch):

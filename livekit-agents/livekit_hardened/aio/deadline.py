@@ -28,15 +28,26 @@ class Deadline:
     def __init__(self) -> None:
         self.at = math.inf
         self._shares: dict[Share, None] = {}
+        self._is_held: Callable[[], bool] = bool
 
     def set(self, at: float) -> None:
         self.at = at
         for share in self._shares:  # outer before inner
             share.arm()
 
+    def hold_while(self, condition: Callable[[], bool]) -> None:
+        """Meanwhile no block runs out of time. The caller makes up for it with `postpone`."""
+        self._is_held = condition
+
+    def postpone(self, seconds: float) -> None:
+        self.at += seconds
+        for share in self._shares:
+            share._at += seconds
+            share._start_timer()
+
     def lift(self) -> None:
         """Blocks entered from now on are unlimited again."""
-        self.at = math.inf
+        self.at, self._is_held = math.inf, bool
 
     def leave_enclosing(self) -> None:
         """For a task that does not belong to the block in which it was created."""
@@ -119,7 +130,7 @@ class Share:
         if turns:
             self._timer = loop.call_soon(self._expire, turns - 1)
             return
-        if waits.interrupt(self._task, error := OutOfTime()):
+        if not self._deadline._is_held() and waits.interrupt(self._task, error := OutOfTime()):
             if not self._raised and self._on_expiry is not None:
                 self._on_expiry()
             self._raised.append(error)

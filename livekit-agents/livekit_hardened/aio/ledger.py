@@ -54,8 +54,6 @@ class Step:
         self.name, self.release, self.target = name, release, target
         self.container = container
         """Only runs other steps, which explain a delay better than this one does."""
-        self.postponed = False
-        """Late work still needs it, and will have it released."""
         self.attempts = 0
         self.round = 0
         self.started = self.ended = 0.0
@@ -84,8 +82,7 @@ class Step:
     @property
     def due(self) -> bool:
         """Not released, and not yet attempted in this round."""
-        untried = self.round < self._ledger.round and not (self.running or self.postponed)
-        return untried and self.pending
+        return self.round < self._ledger.round and not self.running and self.pending
 
     def __enter__(self) -> None:
         """Record the block, which runs in the current task, as one attempt."""
@@ -106,13 +103,6 @@ class Step:
         self.attempts, self.error, self._outcome = 1, sys.exc_info()[1], "failed"
         self.started = self.ended = asyncio.get_running_loop().time()
         self._ledger.steps[self] = None
-
-    def postpone(self) -> None:
-        self.postponed = True
-        self._ledger.steps[self] = None
-
-    def resume(self) -> None:
-        self.postponed = False
 
     def backdate(self, started: float) -> None:
         self.started = min(self.started, started)

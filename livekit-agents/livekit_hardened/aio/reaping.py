@@ -17,25 +17,32 @@ _FIRST_PAUSE = 0.01  # between cancellations; it doubles
 _held: dict[asyncio.Task[Any], str] = {}
 
 
+def cancel(task: asyncio.Task[Any]) -> None:
+    try:
+        task.cancel()
+    except RecursionError:  # it waits, through others, for itself
+        waits.interrupt(task, asyncio.CancelledError())
+
+
 async def reap(
     tasks: Callable[[], Collection[asyncio.Task[Any]]],
     until: float,
-    cancel: Callable[[asyncio.Task[Any]], object] = lambda task: task.cancel(),
+    cancel: Callable[[asyncio.Task[Any]], object] = cancel,
 ) -> None:
     """Cancel the live `tasks()` again and again, until none is left or the loop time is `until`."""
     loop = asyncio.get_running_loop()
-    pause = _FIRST_PAUSE
+    pause, cancelled = _FIRST_PAUSE, set[asyncio.Task[Any]]()
     while alive := tasks():
         for task in alive:
-            cancel(task)
+            # After the first time: it may be willing to end, but waiting for a task that is not.
+            if task not in cancelled or not waits.interrupt(task, asyncio.CancelledError()):
+                cancel(task)
+        cancelled.update(alive)
         left = until - loop.time()
         await asyncio.wait(alive, timeout=max(0.0, min(pause, left)))
         if left <= pause:
             return
         pause *= 2
-        for task in alive:
-            # It may be willing to end, but waiting for a task that is not.
-            waits.interrupt(task, asyncio.CancelledError())
 
 
 def hold(task: asyncio.Task[Any], name: str) -> None:

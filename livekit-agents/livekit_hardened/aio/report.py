@@ -45,14 +45,16 @@ class CloseReport:
     duration: float
     """Seconds spent closing, retries included."""
     forced: bool
-    """The drain budget ran out."""
+    """The drain or finish budget ran out."""
     finished: bool
     """False while the close is under way, as it is inside a `close` handler."""
     steps: tuple[StepReport, ...]
+    slow: bool = False
+    """The application's work held the close up for longer than the drain budget."""
 
     @property
     def degraded(self) -> bool:
-        """The drain budget ran out, or a step has gone wrong."""
+        """A budget ran out, or a step has gone wrong."""
         return self.forced or any(step.outcome not in ("ok", "running") for step in self.steps)
 
     @property
@@ -66,7 +68,8 @@ class CloseReport:
         return json.dumps(dataclasses.asdict(self) | derived, sort_keys=True)
 
     def __str__(self) -> str:
-        health = "forced" if self.forced else "degraded" if self.degraded else "clean"
+        found = {"forced": self.forced, "degraded": self.degraded, "slow": self.slow, "clean": True}
+        health = next(word for word, is_so in found.items() if is_so)
         state = "complete" if self.complete else "work left" if self.finished else "under way"
         head = f"{health} close ({self.reason}), {self.duration:.2f} s, {state}"
         return "\n  ".join([head, *map(str, self.steps)])

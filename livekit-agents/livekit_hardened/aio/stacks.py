@@ -1,4 +1,4 @@
-"""Where a task is waiting, and whose code that is. For reports: it decides nothing."""
+"""Where a task is waiting, and whose code that is."""
 
 from __future__ import annotations
 
@@ -52,6 +52,10 @@ class Frame(NamedTuple):
         """A method's `self`. None in a plain function."""
         is_method = self.frame.f_code.co_varnames[:1] == ("self",)
         return self.frame.f_locals.get("self") if is_method else None
+
+    @property
+    def is_runtime(self) -> bool:
+        return self.module.startswith(_RUNTIME)
 
     @property
     def is_framework(self) -> bool:
@@ -112,7 +116,7 @@ def component(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def locate(frames: Sequence[Frame]) -> Location | None:
-    found = component(frames) or [f for f in frames if not f.module.startswith(_RUNTIME)]
+    found = component(frames) or [frame for frame in frames if not frame.is_runtime]
     return found[-1].location if found else None
 
 
@@ -122,7 +126,7 @@ def waiting_at(task: asyncio.Task[Any]) -> Location | None:
 
 def name_of(task: asyncio.Task[Any]) -> str:
     """Its outermost function. A task's own name is anyone's to change, and Sentry does."""
-    frames = [frame for frame in of_task(task) if not frame.module.startswith(_RUNTIME)]
+    frames = [frame for frame in of_task(task) if not frame.is_runtime]
     return frames[0].name if frames else task.get_name()
 
 

@@ -19,38 +19,54 @@ def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
     return awaited
 
 
-def interrupt(task: asyncio.Task[Any], error: BaseException) -> bool:
-    """Raise `error` at the task's current await, leaving what it awaits alone.
+def interrupt(
+    task: asyncio.Task[Any], error: BaseException, otherwise: Callable[[], object] | None = None
+) -> bool:
+    """Raise `error` at the wait that the task is in now, and leave what it awaits alone.
 
     `Task.cancel` hands the cancellation to the awaited task, and so hangs if that one will not
-    die. Returns False, having done nothing, if `task` is about to run anyway.
+    die. Returns False, having done nothing, if `task` is about to run anyway. If the wait gets its
+    result before the next turn of the loop, `otherwise` is called in place of raising.
     """
-    if (awaited := awaited_by(task)) is None:
+    if (awaited := awaited_by(task)) is None or not (wakers := _wakers(task, awaited)):
         return False
-    for wake, context in _callbacks(awaited):
-        if getattr(wake, "__self__", None) is task:
+    wake, context = wakers[0]
+
+    # All in one step, so that nothing can happen to a task that is between two waits.
+    def deliver() -> None:
+        if any(current is wake for current, _ in _callbacks(awaited)):  # each wait has its own
             awaited.remove_done_callback(wake)
+            awaited.add_done_callback(_retrieve)
             failed = task.get_loop().create_future()
             failed.set_exception(error)
-            failed.add_done_callback(wake, context=context)
-            awaited.add_done_callback(_retrieve)
-            return True
-    return False
+            context.run(wake, failed)
+        elif otherwise is not None and awaited.done() and not awaited.cancelled():
+            otherwise()
+
+    task.get_loop().call_soon(deliver)
+    return True
 
 
-def interrupt_waiters(future: asyncio.Future[Any], error: BaseException) -> None:
-    """Raise `error` in each task that awaits `future` directly, and leave the future pending."""
-    for wake, _ in _callbacks(future):
-        if isinstance(task := getattr(wake, "__self__", None), asyncio.Task):
-            interrupt(task, error)
+def on_cancel(task: asyncio.Task[Any], callback: Callable[[], object]) -> None:
+    """Tells a cancellation of `task` from one of what it awaits, which Python 3.10 cannot."""
+
+    def cancel(*args: Any, **kwargs: Any) -> bool:
+        callback()
+        return type(task).cancel(task, *args, **kwargs)
+
+    task.cancel = cancel  # type: ignore[method-assign]
+    task.add_done_callback(lambda _: delattr(task, "cancel"))
 
 
 def context_of(task: asyncio.Task[Any]) -> contextvars.Context | None:
     """The context of a task that is waiting. `Task.get_context` needs Python 3.12."""
     if (awaited := awaited_by(task)) is None:
         return None
-    woken = (c for wake, c in _callbacks(awaited) if getattr(wake, "__self__", None) is task)
-    return next(woken, None)
+    return next((context for _, context in _wakers(task, awaited)), None)
+
+
+def _wakers(task: asyncio.Task[Any], awaited: asyncio.Future[Any]) -> list[Any]:
+    return [entry for entry in _callbacks(awaited) if getattr(entry[0], "__self__", None) is task]
 
 
 def _callbacks(future: asyncio.Future[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..aio import waits
 from ..aio.deadline import Deadline
 from ..aio.ledger import Ledger, Release, Step
 from ..aio.report import CloseReport
@@ -48,18 +49,12 @@ class Call:
         self.closing_since = 0.0
         self.forced = False
         self.close_event_sent = False
-        self.limit = math.inf
-        """The loop time by which closing must end, whatever the budgets."""
-        self.limited_at = 0.0
-        self.late_work: Task | None = None
-        """The task that sees late work through, while there is any."""
-        self.work_limit = math.inf
-        """Like `limit`, for late work."""
-        self.work_limited_at = 0.0
-        self.awaited: list[Task] = []
-        """The application's tasks that late work was waiting for when it was cancelled."""
-        self._on_work_limit: Callable[[], object] | None = None
-        self._on_limit: Callable[[], object] | None = None
+        self.started = False
+        """`start()` has succeeded, so a `close` event is owed."""
+        self.abandoned = False
+        """The task that closes has itself been cancelled, as when its loop is ending."""
+        self.work_limit = self.limit = math.inf
+        """The loop times by which work is cancelled and closing has ended, whatever the budgets."""
         earlier = previous.report() if previous else None
         self._report: Callable[[], CloseReport | None] = lambda: earlier
 
@@ -70,10 +65,11 @@ class Call:
     def report(self) -> CloseReport | None:
         return self._report()
 
-    def note_activity(
-        self, activity: AgentActivity, still_matters: Callable[[AgentActivity], bool]
-    ) -> None:
-        self.activities = [*filter(still_matters, self.activities), activity]
+    def note_activity(self, activity: AgentActivity) -> None:
+        self.activities = [*reversed(self.open_activities()), activity]
+
+    def forget_activity(self, activity: AgentActivity) -> None:
+        self.activities.remove(activity)
 
     def open_activities(self) -> list[AgentActivity]:
         """Newest first. Upstream's `_closed` is set before the work; this link is cut after it."""
@@ -85,18 +81,27 @@ class Call:
         self.ledger.begin_round()
         self.closer, self.closing_since, self._report = closer, closer.get_loop().time(), report
 
-        def undo_if_never_run(_: Task) -> None:
-            if self.closer is closer:  # cancelled before its first step
+        def abandon() -> None:
+            self.abandoned = True
+
+        def undo_if_abandoned(_: Task) -> None:
+            if self.closer is closer:
                 self.end_close()
                 self._report = report_before
                 self.ledger.withdraw_round()
 
-        closer.add_done_callback(undo_if_never_run)
+        self.abandoned = False
+        waits.on_cancel(closer, abandon)
+        closer.add_done_callback(undo_if_abandoned)
         self.tasks.adopt(closer, Role.BACKGROUND)
 
     def end_close(self) -> None:
-        self.closer = self._on_limit = None
+        self.closer = None
         self.deadline.lift()
+
+    def note_if_started(self) -> None:
+        """Upstream clears its own flag during the close."""
+        self.started = self.started or self.session._started
 
     def note_forced(self) -> None:
         self.forced = True
@@ -110,32 +115,9 @@ class Call:
         if self.closer is not None:
             Step(self.ledger, f"livekit-agents-hardened: {place}").fail()
 
-    def finish_by(self, limit: float) -> None:
+    def hurry(self, *, work_until: float, closed_by: float) -> None:
         """Shorten the close, whether under way or still to come, and any retries."""
-        if limit < self.limit:
-            self.limit, self.limited_at = limit, asyncio.get_running_loop().time()
-            if self._on_limit is not None:
-                self._on_limit()
-
-    def end_work_by(self, limit: float) -> None:
-        """Shorten the time for late work."""
-        if limit < self.work_limit:
-            self.work_limit, self.work_limited_at = limit, asyncio.get_running_loop().time()
-            if self._on_work_limit is not None:
-                self._on_work_limit()
-
-    def begin_late_work(self, task: Task, on_limit: Callable[[], object]) -> None:
-        def end(_: Task) -> None:
-            self.late_work = self._on_work_limit = None
-
-        self.late_work, self._on_work_limit = task, on_limit
-        task.add_done_callback(end)
-
-    def note_awaited(self, tasks: list[Task]) -> None:
-        self.awaited += tasks
-
-    def watch_limit(self, on_change: Callable[[], object]) -> None:
-        self._on_limit = on_change
+        self.work_limit, self.limit = min(self.work_limit, work_until), min(self.limit, closed_by)
 
     def start_release(self, step: Step, release: Release | None = None) -> Task:
         """Attempt a release in a task of its own, which the close can stop waiting for."""

@@ -50,10 +50,11 @@ _ROLES = {
     "start": Role.RELAY,
     "_finish": Role.RELAY,  # AMD's clean-up
     "execute": Role.WORK,
-    "_setup_toolsets": Role.RELAY,
     "_pipeline_reply_task_impl": Role.SPEECH,
     "_realtime_generation_task_impl": Role.SPEECH,
 }
+# What these gather is a call on each toolset.
+_GATHER_TOOLSETS = ("_setup_toolsets", "aclose", "_aclose_impl", "_teardown_activity")
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
 # They run none of the application's code, start nothing, and end as soon as they are cancelled.
@@ -76,7 +77,6 @@ def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **opti
 def _spawn(
     adoption: _Adoption | None, work: Any, options: dict[str, Any], serves: Task | None = None
 ) -> Task:
-    """It is late for as long as the task that it `serves` is."""
     if adoption is None:
         return asyncio.create_task(work, **options)
     if asyncio.get_running_loop().get_task_factory() is not None:
@@ -231,7 +231,10 @@ class _Spawner:
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         if not any(map(asyncio.iscoroutine, awaitables)):
             return asyncio.gather(*awaitables, **options)
-        adoption = _inherited(self._role) if self._role else _adoption(sys._getframe(1))
+        creator = sys._getframe(1)
+        adoption = _inherited(self._role) if self._role else _adoption(creator)
+        if adoption and not self._role and creator.f_code.co_name in _GATHER_TOOLSETS:
+            adoption = adoption[0], Role.TOOLSET, None
         children = [
             _spawn(adoption, child, {}) if asyncio.iscoroutine(child) else child
             for child in awaitables
@@ -299,6 +302,7 @@ def _check_creators(patch: Patch) -> None:
     names = code_of(AgentSession, "start").co_consts
     patch.check(set(_FORWARDERS) <= set(map(str, names)), "start() has renamed its input tasks")
     patch.uses(AgentActivity, "_setup_toolsets", "asyncio", "gather")
+    patch.uses(AgentActivity, "aclose", "asyncio", "gather")
     patch.uses(AgentActivity, "drain", "_create_speech_task", _ON_EXIT)
     patch.uses(AgentActivity, "start", "_create_speech_task")
     if upstream_is_at_least("1.9.0"):
@@ -316,7 +320,7 @@ def plan(patch: Patch) -> None:
             _check_creation(patch, module)
             patch.assign(module, "asyncio", _Asyncio(_Spawner(role)))
     _check_creators(patch)
-    patch.require(AgentSession, "_closing")
+    patch.require(AgentSession, "_closing", "_started")
     patch.require(Agent, "_activity")
     patch.require(AgentActivity, "_session", "agent")
     patch.require(AudioRecognition, "_session")

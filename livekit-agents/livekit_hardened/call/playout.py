@@ -27,6 +27,11 @@ class Playout:
         self._before_segment = self._paused_for = 0.0
         self._quiet_since = -math.inf
 
+    @property
+    def is_waiting(self) -> bool:
+        """It is paused, or has not begun what it was given, as while a phone rings."""
+        return self.paused_at is not None or not self._playing
+
     def played(self) -> float:
         return self._accepted - max(0.0, self._ends_at - self._loop.time())
 

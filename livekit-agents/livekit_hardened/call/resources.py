@@ -27,9 +27,6 @@ class Resources:
         if for_work:
             self._for_work.add(step)
 
-    def opener(self, step: Step) -> Task | None:
-        return self._owned.get(step)
-
     def handed_on(self) -> set[Task]:
         """The tools and hooks that have ended and left a stream open, for another task to use."""
         openers = (self._owned[step] for step in self._for_work if not step.attempts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,8 @@ _PRUNE_EVERY = 16  # ended tasks are dropped in batches: a done callback on each
 class Role(enum.IntEnum):
     WORK = enum.auto()
     """Runs a tool or hook of the application's."""
+    TOOLSET = enum.auto()
+    """Sets a toolset up, or closes it."""
     RELAY = enum.auto()
     """Runs a reply, a handoff or a start, by waiting for other tasks. It writes the history."""
     NODE = enum.auto()
@@ -84,8 +86,6 @@ class Tasks:
         self._tasks: list[Task] = []
         self._waits: list[Task] = []
         self._prune_at = _PRUNE_EVERY
-        self._has_time: Callable[[], bool] = lambda: False
-        self._may_release_late: Callable[[object], bool] = lambda _: False
 
     def adopt(
         self, task: Task, role: Role, name: str | None = None, serves: Task | None = None
@@ -122,45 +122,8 @@ class Tasks:
     def helpers_of(self, task: Task) -> list[Task]:
         return [other for other in self.alive() if (c := claim_of(other)) and c.serves is task]
 
-    def spare_while(
-        self, has_time: Callable[[], bool], may_release_late: Callable[[object], bool]
-    ) -> None:
-        self._has_time, self._may_release_late = has_time, may_release_late
-
-    def count_nodes_as_work(self) -> None:
-        for task in self.alive(Role.NODE):
-            if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
-                claim.role = Role.WORK
-
-    def is_late(self, task: Task) -> bool:
-        """Whether it may run on if the close stops waiting for it. Nothing here then cancels it."""
-        return self._may_run_late(task) and self._has_time()
-
-    def late(self, *roles: Role, even_if_overdue: bool = False) -> list[Task]:
-        tasks = self.alive(*roles)
-        if not (tasks and (even_if_overdue or self._has_time())):
-            return []
-        return [task for task in tasks if self._may_run_late(task) and not reaping.is_held(task)]
-
-    def prompt(self, *roles: Role) -> list[Task]:
-        """Those that must end within the close."""
-        return [task for task in self.alive(*roles) if not self.is_late(task)]
-
-    def _may_run_late(self, task: Task) -> bool:
-        """A tool or hook, a node that is cleaning up, a toolset's close, or a helper of these."""
-        if (claim := claim_of(task)) is None or task.done():
-            return False
-        if claim.serves is not None:
-            return self._may_run_late(claim.serves)
-        if claim.role is Role.WORK:
-            return True
-        if releasing := [s for s in self._ledger.steps if s.task is task and s.release]:
-            return all(self._may_release_late(step.target) for step in releasing)
-        is_node = claim.role in (Role.NODE, Role.SPEECH, Role.BACKGROUND) and claim.name is None
-        return is_node and claim.cancelled
-
     def report_running(self, task: Task) -> list[Step]:
-        """Put late work in the report, with the place where it is now."""
+        """Put slow work in the report, with the place where it is now."""
         steps = self._steps_of(task)
         for step in steps:
             step.note_wait()
@@ -171,7 +134,7 @@ class Tasks:
         if (claim := claim_of(task)) and claim.name and claim.role is Role.WORK:
             self._step_for(task, claim)
 
-    def report_late(self, task: Task, *, always: bool = False) -> list[Step]:
+    def report_cut(self, task: Task, *, always: bool = False) -> list[Step]:
         """Put a task in the report as out of time, unless it merely waits for another."""
         steps = self._steps_of(task, always=always)
         for step in steps:
@@ -183,34 +146,23 @@ class Tasks:
         steps = (step for step in self._ledger.steps if step.task is task and step.release)
         return any(target is None or step.target is target for step in steps)
 
-    def cancel_once(self, task: Task, *, even_if_late: bool = False) -> None:
+    def cancel_once(self, task: Task) -> None:
         """Not if it is unwinding already, nor if it is releasing something."""
         if (claim := claim_of(task)) and not claim.cancelled and not self.is_releasing(task):
-            self.cancel(task, even_if_late=even_if_late)
+            self.cancel(task)
 
-    def cancel(self, task: Task, *, even_if_late: bool = False) -> None:
+    def cancel(self, task: Task) -> None:
         """Cancel one of the session's tasks, but not an application's task that it awaits."""
-        if self.is_late(task) and not even_if_late:
-            return
         if claim := claim_of(task):
             claim.cancelled = True
-        # As when it awaits a gather, which would pass the cancellation on.
-        reaches_late = any(
-            waits.is_awaited(t, {task}.__contains__) for t in self.late() if t is not task
-        )
-        if reaches_late and not even_if_late and waits.interrupt(task, asyncio.CancelledError()):
-            return
         awaited = waits.awaited_by(task)
         if isinstance(awaited, asyncio.Task):
             if not self.is_releasing(task):
-                if waits.interrupt(task, asyncio.CancelledError()):
+                if waits.interrupt(task, asyncio.CancelledError(), lambda: self.cancel(task)):
                     return
             elif claim_of(awaited) is None:  # the resource's own, such as an MCP client
                 self.adopt(awaited, Role.BACKGROUND)
-        try:
-            task.cancel()
-        except RecursionError:  # it waits, through others, for itself
-            waits.interrupt(task, asyncio.CancelledError())
+        reaping.cancel(task)
 
     def _steps_of(self, task: Task, *, always: bool = False) -> list[Step]:
         claim = claim_of(task)

@@ -8,9 +8,8 @@ from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened.confirm.support import events, other_tasks, reached, settle
 
-CLOSED_WITHIN = 25.5
-# Tools and hooks may run on for a minute before they are cancelled.
-RELEASED_WITHIN = 70
+# A stuck provider costs `drain` and `close`. Tools and hooks may be only slow, and get more.
+PROVIDER_COSTS, WORK_COSTS = 25.5, 125.5
 
 
 class Clerk(Agent):
@@ -36,10 +35,9 @@ async def hang_up_during_the_charge(faults):
     await reached(faults, "charge")
     await settle(0.01)
     session.shutdown()
-    await settle(CLOSED_WITHIN)
-    assert len(closes) == 1, f"the session has not closed after {CLOSED_WITHIN} s"
-    await settle(RELEASED_WITHIN - CLOSED_WITHIN)
-    assert (len(closes), faults.visits("on_exit")) == (1, 1)
+    await settle(WORK_COSTS)
+    assert len(closes) == 1, f"the session has not closed after {WORK_COSTS} s"
+    assert faults.visits("on_exit") == 1
     assert (faults.still_open, other_tasks()) == ([], set())
     return [item for item in session.history.items if item.type == "function_call_output"]
 
@@ -53,8 +51,20 @@ async def test_a_tool_that_never_returns_does_not_keep_the_session_open(faults):
 
 
 @pytest.mark.regression
-async def test_a_slow_payment_finishes_without_delaying_the_close(faults):
-    faults.delay("charge", 40)
+async def test_a_provider_that_is_stuck_does_not_keep_the_session_open(faults):
+    session = offline_session(faults)
+    closes = events(session, "close")
+    await session.start(Clerk(faults))
+    await settle()
+    faults.hang("stt.close")
+    session.shutdown()
+    await reached(faults, "stt.close")
+    await settle(PROVIDER_COSTS)
+    assert (len(closes), faults.still_open) == (1, ["stt"])
+
+
+async def test_a_slow_payment_is_not_cut_short(faults):
+    faults.delay("charge", 80)
     [result] = await hang_up_during_the_charge(faults)
     assert (result.output, result.is_error) == ("Paid.", False)
 
@@ -69,9 +79,8 @@ async def test_a_fatal_error_closes_the_session_although_on_exit_hangs(faults):
     await session.start(Clerk(faults))
     session.generate_reply(user_input="hello")
     await reached(faults, "on_exit")
-    await settle(CLOSED_WITHIN)
+    await settle(WORK_COSTS)
     assert [(c.reason, c.error.type) for c in closes] == [(CloseReason.ERROR, "llm_error")]
-    await settle(RELEASED_WITHIN - CLOSED_WITHIN)
     assert faults.still_open == []
 
 

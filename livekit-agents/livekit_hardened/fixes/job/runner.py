@@ -89,7 +89,7 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
 
 async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> None:
     if shutdown := in_sequence.get():
-        await shutdown.close_sessions(upstream._SESSION_ACLOSE_TIMEOUT)
+        await shutdown.close_session(self, upstream._SESSION_ACLOSE_TIMEOUT)
     else:
         await original(self, *args, **kw)
 
@@ -111,11 +111,13 @@ async def _disconnect(original: Original, self: rtc.Room, *args: Any, **kwargs: 
 def _bound_last_callback(self: JobContext, callback: object, *_: Any, **__: Any) -> None:
     registered = self._shutdown_callbacks[-1]
     name = getattr(callback, "__qualname__", type(callback).__name__)
+    closes_session = getattr(callback, "__module__", None) == AgentSession.__module__
 
     @functools.wraps(registered)
     async def run(*args: Any, **kwargs: Any) -> None:
         if shutdown := in_sequence.get():
-            await shutdown.run_callback(name, functools.partial(registered, *args, **kwargs))
+            bound = functools.partial(registered, *args, **kwargs)
+            await shutdown.run_callback(name, bound, closes_session=closes_session)
         else:
             await registered(*args, **kwargs)
 

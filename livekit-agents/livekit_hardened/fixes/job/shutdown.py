@@ -16,7 +16,7 @@ from ... import budgets, telemetry
 from ...aio import reaping
 from ...aio.ledger import Ledger, Step
 from ...call.api import close_report, teardown_budget
-from ...call.call import Call, call_of
+from ...call.call import call_of
 from ...call.tasks import Task
 from ...settings import default_budget, logger
 
@@ -69,45 +69,30 @@ class Shutdown:
         if task.done() and not task.cancelled():
             task.result()
 
-    async def close_sessions(self, timeout: float) -> None:
-        """Close all the sessions together within upstream's `timeout`, and wait for late work."""
-        began = self._loop.time()
-        ends = began + timeout - budgets.EXIT_TIME
-        self._limit_sessions(ends - 2 * budgets.SLACK)
-        closing = [
-            self._start("session close", partial(s._aclose_impl, reason=CloseReason.JOB_SHUTDOWN))
-            for s in self.sessions
-        ]
-        for step, task in closing:
-            # Each is bounded already, unless the teardown fix is off.
-            await self._wait(task, lambda: min(ends, self._hurried(1.0) + 2 * budgets.SLACK))
-            await self._stop(step, 0)
-            self._log_failure(step)
-        for session in self.sessions:  # later aclose() calls share what is left of one budget
-            if call := call_of(session):
-                budget = teardown_budget(session)
-                call.finish_by(began + budget.drain + budget.close)
-        try:
-            await self._wait_for_late_work(began, timeout)
-        except asyncio.CancelledError:
-            # Upstream's own timeout. What has just been cancelled must still unwind.
-            if self._loop.time() >= ends:
-                await self._wait_for_late_work(began, timeout)
-            raise
+    async def close_session(self, session: AgentSession[Any], timeout: float) -> None:
+        """The job's primary session. Its work gets upstream's `timeout`, and it then closes."""
+        began, budget = self._loop.time(), teardown_budget(session)
+        ends = work_until = began + budgets.finish_in_job(budget, timeout)
+        if call := call_of(session):
+            ends += budget.close if budget.close < math.inf else budgets.DEFAULT_CLOSE
+            call.hurry(work_until=work_until, closed_by=ends)
+        closing = partial(session._aclose_impl, reason=CloseReason.JOB_SHUTDOWN)
+        step, task = self._start("session close", closing)
 
-    async def _wait_for_late_work(self, began: float, timeout: float) -> None:
-        calls = self._calls()
-        for call in calls:
-            budget = teardown_budget(call.session)
-            if budget.finish == math.inf:  # as long as upstream would wait, and then to unwind
-                call.end_work_by(began + timeout + min(budget.close, budgets.DEFAULT_CLOSE))
-        for call in calls:
-            if call.late_work is not None:
-                await asyncio.wait([call.late_work])
-        for task in (task for call in calls for task in call.awaited):
-            await self._wait(
-                task, lambda: min(began + timeout, self._hurried(budgets.HURRIED_SESSION_SHARE))
-            )
+        def until() -> float:  # it is bounded already, unless the teardown fix is off
+            return min(ends, self._hurried(1.0)) + 2 * budgets.SLACK
+
+        try:
+            await self._wait(task, until)
+        except asyncio.CancelledError:
+            # Upstream's own timeout, which would let the report go ahead of the close.
+            if self._loop.time() < began + timeout - budgets.SLACK:
+                raise
+            await self._wait(task, until)
+        await self._stop(step, 0)
+        self._log_failure(step)
+        if call:  # later aclose() calls share what is left of one budget
+            call.hurry(work_until=math.inf, closed_by=began + budget.drain + budget.close)
 
     async def run_session_end(self, callback: Callable[[], Awaitable[None]]) -> None:
         step, task = self._start("on_session_end", callback)
@@ -145,10 +130,14 @@ class Shutdown:
             self._report(step, "did not finish in time")
         self._log_failure(step)
 
-    async def run_callback(self, name: str, callback: Callable[[], Awaitable[None]]) -> None:
+    async def run_callback(
+        self, name: str, callback: Callable[[], Awaitable[None]], *, closes_session: bool
+    ) -> None:
+        """A session cancels its work at the last call, and then has yet to fire `close`."""
         step, task = self._start(f"shutdown callback {name}", callback)
+        longer = budgets.LAST_CLOSE + 2 * budgets.SLACK if closes_session else 0.0
         try:
-            await self._wait(task, self.last_call)
+            await self._wait(task, lambda: self.last_call() + longer)
         finally:
             await self._stop(step, budgets.CALLBACK_UNWIND)
         self._log_failure(step)
@@ -202,17 +191,13 @@ class Shutdown:
     def _hurried(self, share: float) -> float:
         return self._hurried_at + share * self._window if share < math.inf else math.inf
 
-    def _calls(self) -> list[Call]:
-        return list(filter(None, map(call_of, self.sessions)))
-
-    def _limit_sessions(self, limit: float) -> None:
-        for call in self._calls():
-            call.finish_by(limit)
-
     def _replan(self) -> None:
-        hurried = self._hurried(budgets.HURRIED_SESSION_SHARE)
-        self._limit_sessions(limit := min(hurried, self.last_call() - 2 * budgets.SLACK))
-        for call in self._calls():
-            call.end_work_by(limit)
+        last_call = self.last_call()
+        work_until = min(self._hurried(budgets.HURRIED_WORK_SHARE), last_call)
+        closed_by = min(
+            self._hurried(budgets.HURRIED_SESSION_SHARE), last_call + budgets.LAST_CLOSE
+        )
+        for call in filter(None, map(call_of, self.sessions)):
+            call.hurry(work_until=work_until, closed_by=closed_by)
         self._changed.set_result(None)
         self._changed = self._loop.create_future()

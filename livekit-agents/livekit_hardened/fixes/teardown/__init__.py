@@ -2,28 +2,17 @@
 cannot be retried. The `close` event is lost and resources leak.
 
 Guarantee: see docs/teardown.md. Upstream's own close still runs, in its own order;
-its waits are given up one by one only after the drain budget has run out.
+its waits are given up one by one only after a budget has run out.
 Affects: every supported release.
 """
 
 from ...call import ownership, playout
 from ...patching import Patch
-from . import (
-    activities,
-    after_close,
-    guards,
-    lifecycle,
-    nested,
-    releases,
-    resources,
-    streams,
-    tool_results,
-)
+from . import activities, guards, lifecycle, releases, resources, streams, tool_results, work
 
 
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     patch.include(playout.plan)
-    closing = lifecycle, guards, activities, resources, releases, streams
-    for part in (*closing, after_close, nested, tool_results):
+    for part in (lifecycle, guards, activities, resources, releases, streams, tool_results, work):
         part.plan(patch)

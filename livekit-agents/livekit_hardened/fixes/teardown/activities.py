@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 
-from livekit.agents import Agent, AgentSession, AgentTask
+from livekit.agents import Agent, AgentSession
 from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent import _ActivityTaskInfo, _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity, _AgentActivityContextVar
 from livekit.agents.voice.audio_recognition import AudioRecognition
-from livekit.agents.voice.tool_executor import _RunningTask, _RunningTasks
 
 from ...aio import waits
 from ...call.call import Call
@@ -25,21 +24,6 @@ def agent_of(task: Task) -> Agent | None:
     context = waits.context_of(task)
     activity = context.get(_AgentActivityContextVar) if context else None
     return activity.agent if activity else None
-
-
-def awaits_result(activity: AgentActivity) -> bool:
-    return isinstance(activity.agent, AgentTask) and not activity.agent.done()
-
-
-def unfinished(activity: AgentActivity) -> bool:
-    return activity.agent._activity is activity or awaits_result(activity)
-
-
-def tools_of_open_toolsets(call: Call) -> list[Task]:
-    """After a healthy close, these run on in toolsets that the application keeps open."""
-    own = [activity._tool_executor for activity in call.activities]
-    running = _RunningTasks.get(call.session, {}).values()
-    return [tool.exe_task for tool in running if tool.executor not in own]
 
 
 def interrupt_speech(activity: AgentActivity) -> list[SpeechHandle]:
@@ -88,13 +72,11 @@ async def await_realtime_closes(call: Call) -> None:
 
 def plan(patch: Patch) -> None:
     patch.require(AgentActivity, "_closed", "_speech_tasks", "current_speech")
-    patch.require(AgentActivity, "_audio_recognition", "_tool_executor")
+    patch.require(AgentActivity, "_audio_recognition")
     patch.awaits(AgentActivity, "drain")
     patch.awaits(AgentActivity, "aclose")
     patch.require(_ActivityTaskInfo, "speech_handle")
-    patch.require(_RunningTask, "exe_task", "executor")
     patch.require(AudioRecognition, "_final_transcript_received")
-    patch.calls(AgentTask, "done")
     patch.calls(SpeechHandle, "interrupt", force=True)
     patch.calls(SpeechHandle, "_mark_done")
     if upstream_is_at_least("1.9.0"):

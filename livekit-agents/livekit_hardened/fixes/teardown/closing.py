@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from livekit.agents import AgentTask, CloseEvent, CloseReason, llm
+from livekit.agents import CloseEvent, CloseReason
 from opentelemetry import trace
 
 from ... import budgets, telemetry
@@ -16,11 +15,11 @@ from ...aio.report import CloseReport
 from ...call.call import Call
 from ...call.tasks import Role, Task
 from . import activities, resources, tool_results
-from .late import LateWork
 from .releases import leave_to_application, release_if_due, releasing, watch_owned
 from .steps import close_span, contained, upstream_step
 from .streams import silence_streams
-from .timing import Timing
+from .timing import Actions, Timing
+from .work import Work
 
 
 class Request(NamedTuple):
@@ -38,7 +37,8 @@ class Close:
         self._call, self._upstream, self._request = call, upstream, request
         self._loop = asyncio.get_running_loop()
         self._spent = 0.0
-        self._forced: asyncio.Future[None] = self._loop.create_future()
+        self._first: Timing | None = None
+        self._replies: list[Task] = []
 
     def begin(self) -> None:
         """Start the close, or a retry of what it left."""
@@ -46,9 +46,9 @@ class Close:
         timing = self._timing = Timing(call)
         is_retry = call.ledger.close_has_begun
         if not is_retry:
-            self._late = LateWork(call, timing.budget, timing.started)
-            self._late.allow()
-            timing.start_drain(self._force, credit_playout=self._request.drain)
+            self._first = timing
+            actions = Actions(self._force, self._cancel_work, self._end_replies)
+            timing.start_drain(actions, drains=self._request.drain)
         recorded = asyncio.Event()
         closer = asyncio.create_task(self._main(recorded, is_retry), name="livekit_hardened.close")
         closer.add_done_callback(lambda _: timing.stop())
@@ -56,9 +56,7 @@ class Close:
         call.begin_close(closer, self._report)
 
     def needs_retry(self) -> bool:
-        """Late work is no reason: a retry leaves it alone."""
-        steps = (step for step in self._call.ledger.steps if step.pending and not step.postponed)
-        return any(step.task is None or not self._call.tasks.is_late(step.task) for step in steps)
+        return any(step.pending for step in self._call.ledger.steps)
 
     async def _main(self, recorded: asyncio.Event, is_retry: bool) -> None:
         await recorded.wait()  # waits only under an eager task factory
@@ -68,22 +66,19 @@ class Close:
         call.deadline.leave_enclosing()  # the caller may be inside start()
         before = {step: step.attempts for step in call.ledger.steps if is_retry}
         try:
-            try:
-                await self._run(is_retry)
-            except Exception:  # a bug of ours. Each stage skips what is done, so go through again.
-                call.note_own_error("the close")
-                for stage in (self._close, self._send_close_event, self._release_the_rest):
-                    with contained(call, "the close"):
-                        await stage()
-        finally:
-            with contained(call, "listing what is left"):
-                self._timing.stop()
-                self._late.begin()
-                for task in self._own_tasks():
-                    reaping.hold(task, call.tasks.report_late(task, always=True)[0].name)
-            tool_results.record_tools(call)
-            self._spent += self._loop.time() - self._timing.started
-            call.end_close()
+            await self._run(is_retry)
+        except Exception:  # a bug of ours. Each stage skips what is done, so go through again.
+            call.note_own_error("the close")
+            for stage in (self._close, self._send_close_event, self._release_the_rest):
+                with contained(call, "the close"):
+                    await stage()
+        with contained(call, "listing what is left"):
+            self._timing.stop()
+            for task in call.tasks.alive():
+                reaping.hold(task, call.tasks.report_cut(task, always=True)[0].name)
+        tool_results.record_tools(call)
+        self._spent += self._loop.time() - self._timing.started
+        call.end_close()
         with contained(call, "recording the close"):
             steps = [step for step in call.ledger.steps if step.attempts != before.get(step)]
             span = close_span.get(call) or trace.get_current_span()
@@ -100,6 +95,7 @@ class Close:
 
     async def _close(self) -> None:
         call, session = self._call, self._call.session
+        call.note_if_started()
         for task in call.tasks.alive(Role.WORK):
             call.tasks.report_if_named(task)
         tool_results.note_close_begins(call)
@@ -107,33 +103,43 @@ class Close:
         upstream_finished = await self._run_upstream()
         if not call.close_event_sent:
             # Upstream gave up half-way, or did nothing since start() never finished.
+            call.note_if_started()
             session._closing = True
-            await self._finish_activities(interrupt=not self._request.drain)
+            await self._finish_activities(interrupt=not (self._request.drain and call.started))
             await activities.await_realtime_closes(call)
             session._started, session._activity, session._next_activity = False, None, None
             resources.watch_session(call)
             with releasing(call, session), upstream_step(call, "detach"):
-                resources.detach_io(session)
+                resources.detach_io(call)
             session._started = True
             upstream_finished = await self._run_upstream()
+        elif not call.forced:
+            self._leave_lost_work()
         await self._send_close_event()
         for step in () if upstream_finished else resources.watch_session(call):
             release_if_due(call, step)
 
-        if upstream_finished and not call.forced:
-            for task in activities.tools_of_open_toolsets(call):
-                leave_to_application(call, task)
-        for activity in call.activities:
-            # Replaced by a handoff, so upstream's close missed it; a tool still awaits it.
-            if isinstance(activity.agent, AgentTask) and not activity.agent.done():
-                with contextlib.suppress(Exception):
-                    activity.agent.cancel()
-        # Until `drain` runs out, when those that are late are left.
-        with call.deadline.share(0.25):
-            while not call.forced and (work := call.tasks.alive(Role.WORK, Role.RELAY)):
-                await asyncio.wait([*work, self._forced], return_when=asyncio.FIRST_COMPLETED)
-        await self._wait_for(call.tasks.prompt(Role.WORK, Role.RELAY), 0.25)
+        await self._wait_for(call.tasks.alive(Role.WORK, Role.TOOLSET, Role.RELAY), 0.25)
         await self._finish_activities(interrupt=True)
+
+    def _leave_lost_work(self) -> None:
+        """What upstream's close has not waited for is neither waited for nor woken.
+
+        Such is a tool in a toolset that stays open, or one whose `AgentTask` a handoff replaced.
+        """
+        call = self._call
+        if not (lost := call.tasks.alive(Role.WORK)):
+            return
+        running = Work(call, drains=False).running()
+        agents = {task: activities.agent_of(task) for task in lost}
+        for activity in call.open_activities():
+            if own := [task for task in lost if agents[task] is activity.agent]:
+                call.forget_activity(activity)
+                if not any(task in running for task in own):
+                    for step in resources.watch_activity(call, activity):
+                        release_if_due(call, step)
+        for task in call.tasks.alive(Role.WORK, Role.RELAY, Role.SPEECH):  # and their replies
+            leave_to_application(call, task)
 
     async def _run_upstream(self) -> bool:
         """Returns whether it ran to its end."""
@@ -161,7 +167,7 @@ class Close:
 
     def _cancel_again(self) -> None:
         for step in self._call.ledger.running():
-            if step.task is not None and not self._call.tasks.is_late(step.task):
+            if step.task is not None:
                 step.note_retry()
                 self._call.tasks.cancel(step.task)
 
@@ -171,10 +177,8 @@ class Close:
         for opener in call.resources.handed_on():
             leave_to_application(call, opener)
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
-        unwinding = self._own_tasks()
+        unwinding = call.tasks.alive()
         self._cancel_once(unwinding, report=call.forced)
-        if not call.forced and call.late_work is None:  # a node's clean-up is as a rule quick
-            unwinding += call.tasks.late(Role.NODE, Role.SPEECH, Role.BACKGROUND)
         await self._wait_for(unwinding, 0.25)
 
         for old in call.resources.take_left_over():
@@ -183,30 +187,17 @@ class Close:
             if step.due:
                 release_if_due(call, step)
         with call.deadline.share(1.0):
-            while tasks := [*self._own_tasks(), *self._toolsets_closing()]:
+            while tasks := call.tasks.alive():
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
         for step in resources.parts_not_reached(call):
             release_if_due(call, step)
-        if tasks := self._own_tasks():
+        if tasks := call.tasks.alive():
             silence_streams(call)
             await asyncio.wait(tasks, timeout=budgets.LAST_CHANCE)
-            await reaping.reap(self._own_tasks, self._timing.ends_at, self._report_and_cancel)
-        if call.session._activity_lock.locked():  # by a task that will not die, or a late one
+            await reaping.reap(call.tasks.alive, self._timing.ends_at, self._report_and_cancel)
+        if call.session._activity_lock.locked():  # by a task that will not die
             call.session._activity_lock = asyncio.Lock()
-
-    def _own_tasks(self) -> list[Task]:
-        """Those that this close must end. Late work is not among them, even once it is overdue."""
-        tasks, overdue_too = self._call.tasks, self._call.late_work is not None
-        late = tasks.late(even_if_overdue=overdue_too) if (alive := tasks.alive()) else []
-        return [task for task in alive if task not in late]
-
-    def _toolsets_closing(self) -> list[Task]:
-        """They may run late, but get the `close` budget like any other release first."""
-        steps = (
-            step for step in self._call.ledger.running() if step.round == self._call.ledger.round
-        )
-        return [s.task for s in steps if s.task and isinstance(s.target, llm.Toolset)]
 
     async def _wait_for(self, tasks: list[Task], fraction: float) -> None:
         if tasks:
@@ -214,45 +205,48 @@ class Close:
                 await asyncio.wait(tasks)
 
     def _force(self) -> None:
-        """The drain budget has run out: stop waiting for the work, and interrupt the speech."""
+        """Stop waiting for providers and devices, and interrupt the speech."""
         call = self._call
-        self._forced.set_result(None)
-        self._late.note_forced()
         call.session._closing = True
-        call.tasks.count_nodes_as_work()
-        running = call.tasks.alive(Role.WORK, Role.RELAY, Role.NODE, Role.SPEECH)
-
-        def end_replies() -> None:
-            self._cancel_once([task for task in running if not task.done()], report=True)
-            for activity in call.activities:
-                activities.end_speech(activity)
-
-        # Until then the replies unwind by themselves, and write the interrupted transcript.
-        self._timing.after_unwinding(end_replies)
         for step in call.ledger.running():
             step.note_wait()
-        for task in running:
-            if not call.tasks.is_releasing(task) and not call.tasks.is_late(task):
-                call.tasks.report_late(task)
-        for tool in tool_results.note_running_tools(call):
-            tool.stop_waiting()
-        self._cancel_once(call.tasks.alive(Role.WORK), report=False)
-        self._late.begin()
+        self._note_replies()
         for activity in call.open_activities():
             activities.interrupt_speech(activity)
             activities.stop_awaiting_transcript(activity)
             waits.break_lock(activity._lock)
 
+    def _cancel_work(self) -> None:
+        call = self._call
+        for step in call.ledger.running():
+            step.note_wait()
+        self._note_replies()
+        for tool in tool_results.note_running_tools(call):
+            tool.give_up()
+        self._cancel_once(call.tasks.alive(Role.WORK), report=True)
+
+    def _note_replies(self) -> None:
+        """They get a moment to unwind by themselves, and to write the interrupted transcript."""
+        tasks = self._call.tasks
+        self._replies = tasks.alive(Role.RELAY, Role.TOOLSET, Role.NODE, Role.SPEECH)
+        for task in self._replies:
+            if not tasks.is_releasing(task):
+                tasks.report_cut(task)
+
+    def _end_replies(self) -> None:
+        replies, self._replies = self._replies, []
+        self._cancel_once([task for task in replies if not task.done()], report=True)
+        for activity in self._call.activities:
+            activities.end_speech(activity)
+
     def _cancel_once(self, tasks: list[Task], *, report: bool) -> None:
         for task in tasks:
-            if self._call.tasks.is_late(task):
-                continue
             if report and not self._call.tasks.is_releasing(task):
-                self._call.tasks.report_late(task)
+                self._call.tasks.report_cut(task)
             self._call.tasks.cancel_once(task)
 
     def _report_and_cancel(self, task: Task) -> None:
-        self._call.tasks.report_late(task)
+        self._call.tasks.report_cut(task)
         self._call.tasks.cancel(task)
 
     def _report(self, *, with_steps: bool = True) -> CloseReport:
@@ -264,4 +258,5 @@ class Close:
             forced=call.forced,
             finished=not under_way,
             steps=call.ledger.reports(now) if with_steps else (),
+            slow=self._first is not None and self._first.slow,
         )

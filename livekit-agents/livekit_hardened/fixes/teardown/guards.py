@@ -20,11 +20,14 @@ from ...call.call import Call, call_of
 from ...call.tasks import Role, claim_of, current_claim, note_cancelled, served_task
 from ...patching import Original, Patch
 from ...seams import upstream_is_at_least
-from . import activities, nested, tool_results
-from .after_close import Overtaken
+from . import activities, tool_results
 from .releases import releasing
 from .resources import note_toolsets_in_use, watch_activity, watch_devices, watch_session
-from .steps import budget_of, closing_here, contained, note_close_span, upstream_step
+from .steps import closing_here, contained, note_close_span, upstream_step
+
+
+class Overtaken(asyncio.CancelledError):
+    """Ends a handoff or a start that has resumed after the close did its work for it."""
 
 
 def _closing_around() -> Call | None:
@@ -35,13 +38,12 @@ def _closing_around() -> Call | None:
 
 def _note_activity(self: AgentActivity, *_: Any, **__: Any) -> None:
     if call := call_of(self._session):
-        call.note_activity(self, still_matters=activities.unfinished)
+        call.note_activity(self)
+
+
+def _note_set_up(self: AgentActivity, *_: Any, **__: Any) -> None:
+    if call := call_of(self._session):
         note_toolsets_in_use(call, self)
-
-
-def _share_for_hooks(call: Call) -> float:
-    """Cancelled hooks get time to unwind. Those that run on are not waited for."""
-    return 0.5 if budgets.ends_with_drain(budget_of(call)) else budgets.LATE_SHARE
 
 
 async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
@@ -57,20 +59,19 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
     note_close_span(call)
     drained = False
     # What on_exit itself closes is the application's business.
-    name, share = type(self.agent).__name__, _share_for_hooks(call)
-    with releasing(call, None), upstream_step(call, f"drain {name}", share):
+    name = type(self.agent).__name__
+    with releasing(call, None), upstream_step(call, f"drain {name}"):
         if not self._started:
             async with self._lock:  # held while it starts
                 pass
-        # No on_exit is owed to an agent that never entered, or that a handoff left paused.
+        # As on stock, no on_exit runs after a start that failed, or for an agent left paused.
+        call.note_if_started()
         left_paused = call.close_event_sent and self.scheduling_paused
-        if self._started and not self._closed and not left_paused:
-            with contained(call, "ordering the on_exit hooks"):
-                nested.exit_after_late_children(call, self)
+        if call.started and self._started and not self._closed and not left_paused:
             await original(self, *args, **kwargs)
             drained = True
     if not drained:
-        with upstream_step(call, f"stop {name}", share):
+        with upstream_step(call, f"stop {name}"):
             async with self._lock:
                 await self._pause_scheduling_task()
     if call.forced:
@@ -150,9 +151,6 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
     if not futures:
         return await _upstream_cancel_and_wait(**options)
     claim = current_claim()
-    if claim and claim.call.forced and claim.role is Role.RELAY:  # a reply that we interrupted
-        late = claim.call.tasks.late(Role.WORK)
-        futures = tuple(future for future in futures if future not in late)
     note_cancelled(futures)
     if claim is None or (call := claim.call).closer is None:
         return await _upstream_cancel_and_wait(*futures, **options)
@@ -163,8 +161,8 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
             if isinstance(task, asyncio.Task) and not task.done():
                 if claim_of(task) is None:  # its creator wanted it ended, and now the close must
                     call.tasks.adopt(task, Role.BACKGROUND, serves=served_task())
-                if not call.tasks.is_releasing(task) and not call.tasks.is_late(task):
-                    call.tasks.report_late(task)
+                if not call.tasks.is_releasing(task):
+                    call.tasks.report_cut(task)
                     call.tasks.cancel(task)
 
 
@@ -186,6 +184,7 @@ def plan(patch: Patch) -> None:
     patch.require(AgentActivity, "_lock", "_started", "_closed", "scheduling_paused")
     patch.awaits(AgentActivity, "_pause_scheduling_task")
     patch.before(AgentActivity, "start", _note_activity)
+    patch.before(AgentActivity, "_setup_toolsets", _note_set_up)
     patch.wrap(AgentActivity, "drain", _drain)
     patch.wrap(AgentActivity, "aclose", _aclose)
     patch.wrap(AgentActivity, "pause", _recording_releases)

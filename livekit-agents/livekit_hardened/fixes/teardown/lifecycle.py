@@ -5,20 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-from livekit.agents import AgentSession, AgentTask, CloseEvent, CloseReason
+from livekit.agents import AgentSession, CloseEvent, CloseReason
 
 from ... import budgets
 from ...aio import stacks, waits
 from ...aio.ledger import Step
-from ...call.api import teardown_budget
 from ...call.call import Call, call_for_start, call_of
 from ...call.tasks import Task, claim_of
 from ...patching import Original, Patch, Slot
-from . import tool_results
+from . import resources, tool_results
 from .closing import Close, Request
 from .releases import releasing
 from .steps import closing_here, contained, note_close_span
@@ -27,14 +25,15 @@ _close = Slot[Close]("close")
 
 
 async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
-    # Late work would take the next call for its own, as it never can on stock.
-    while (call := call_of(self)) and (earlier := call.closer or _others_late_work(call)):
-        await asyncio.wait([earlier])
+    while (call := call_of(self)) and call.closer:
+        await asyncio.wait([call.closer])
 
     restarting = call is not None and call.ledger.close_has_begun
     if restarting or (self._closing_task and self._closing_task.done()):
         self._closing_task = None  # upstream keeps it, and then ignores the next shutdown()
     call = call_for_start(self)
+    with contained(call, "listing the session's devices"):
+        resources.note_own_io(call)
 
     # In the caller's task, whose trace context start() sets. A forced close ends it by an error.
     with call.deadline.share(budgets.UNWIND_SHARE):
@@ -44,6 +43,8 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
             # The close cancelled a task that start() awaited; its caller was not cancelled.
             if not call.forced or getattr(asyncio.current_task(), "cancelling", int)():
                 raise
+        finally:
+            call.note_if_started()
     raise RuntimeError("the session was closed while start() was stuck")
 
 
@@ -66,23 +67,12 @@ async def _aclose_impl(
         return await upstream()
     if call.closer is not None:
         await _join(call, call.closer)
-    elif late_work := _others_late_work(call):  # or a loop of retries would never let it run
-        patience = max(teardown_budget(self).close, budgets.REPEAT)
-        await asyncio.wait([late_work], timeout=patience if patience < math.inf else None)
     return None
 
 
 def _is_part_of(call: Call, task: Task) -> bool:
     claim = claim_of(task)
     return claim is not None and claim.call is call
-
-
-def _others_late_work(call: Call) -> Task | None:
-    """None for a caller that is itself late work, or that late work is waiting for."""
-    caller = asyncio.current_task()
-    if call.late_work and caller and waits.is_awaited(caller, functools.partial(_is_part_of, call)):
-        return None
-    return call.late_work
 
 
 def _has_own_code(task: Task) -> bool:
@@ -126,14 +116,14 @@ def _emit_close(call: Call, emit: Callable[[], object]) -> None:
         step = Step(call.ledger, "close handlers")
         with releasing(call, None), contextlib.suppress(Exception), step:
             call.note_close_event()
-            emit()
+            if call.started:  # else a handler would bill for a call that never was
+                emit()
 
 
 def plan(patch: Patch) -> None:
     patch.require(AgentSession, "_started", "_closing", "_closing_task")
     patch.require(AgentSession, "_activity", "_next_activity", "_activity_lock")
     patch.require(CloseEvent, "reason", "error")
-    patch.calls(AgentTask, "cancel")
     patch.awaits(AgentSession, "_aclose_impl", reason=..., drain=..., error=...)
     patch.uses(AgentSession, None, "close")
     for closer in ("aclose", "_close_soon", "_on_error"):

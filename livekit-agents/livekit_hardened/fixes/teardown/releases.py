@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import MethodType
@@ -37,7 +38,8 @@ class _Pass(NamedTuple):
 
 
 _owner = Slot[_Owner]("owner")
-_routed = Slot[bool]("routed")
+last_set_up_by = Slot[weakref.ref[Call]]("last_set_up_by")
+"""On a toolset, and on an MCP server."""
 _pass: ContextVar[_Pass | None] = ContextVar("releasing", default=None)
 
 
@@ -76,8 +78,7 @@ def watch_shared(call: Call, holder: object, target: object, name: str, method: 
     if (step := call.resources.shared(holder, target, method)) is None:
         is_device = method == "on_detached"
         wrapper = _detach_shared if is_device else functools.partial(_close_shared, method)
-        needed_late = call.forced and isinstance(target, llm.Toolset)
-        if _route(target, method, wrapper) or (needed_late and _route_one(target, method, wrapper)):
+        if _route(target, method, wrapper):
             step = Step(call.ledger, name, again, target=target)
             call.resources.share(holder, method, step)
     return step
@@ -92,30 +93,18 @@ def leave_to_application(call: Call, task: Task) -> None:
             _owner.clear(stream.target)
 
 
-def _needed_by_late_work(call: Call, step: Step) -> bool:
-    """Toolsets stay open for late tools and hooks, and streams for the task that opened them."""
-    if step.attempts:
-        return False
-    if isinstance(step.target, llm.Toolset):
-        return call.forced and bool(call.tasks.late(Role.WORK) or _agents_closing(call, step))
-    opener = call.resources.opener(step)
-    return opener is not None and call.tasks.is_late(opener)
-
-
-def _agents_closing(call: Call, step: Step) -> bool:
-    """Upstream closes the session's toolsets only after the agents' own."""
-    own = call.resources.shared_by(call.session)
-    others = (
-        s for s in call.ledger.running() if isinstance(s.target, llm.Toolset) and s not in own
-    )
-    return step in own and any(s.task and call.tasks.is_late(s.task) for s in others)
-
-
 def release_if_due(call: Call, step: Step, release: Release | None = None) -> Task | None:
-    """Start an attempt in a task of its own, unless late work still needs the resource."""
-    if step.due and _needed_by_late_work(call, step):
-        step.postpone()
-    return call.start_release(step, release) if step.due else None
+    """Start an attempt in a task of its own, if this round has not made one."""
+    is_due = step.due and (call.started or _was_opened_by(call, step.target))
+    return call.start_release(step, release) if is_due else None
+
+
+def _was_opened_by(call: Call, target: object) -> bool:
+    """A start that failed may not have got to a toolset, or a backup may have taken it over."""
+    if not isinstance(target, llm.Toolset):
+        return True
+    user = last_set_up_by.get(getattr(target, "_mcp_server", None) or target)
+    return user is not None and user() is call
 
 
 @contextlib.contextmanager
@@ -135,18 +124,6 @@ def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
         return False
     wrap_subclass(type(target), method, MethodType(_plain_calls, wrapper))
     return True
-
-
-def _route_one(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
-    """For a method that is a proxy, or the object's own. Only when needed: it may be a mock."""
-    if not _routed.get(target):
-        bound = getattr(target, method)
-
-        def original(_: object, *args: Any, **kwargs: Any) -> Any:
-            return bound(*args, **kwargs)
-
-        vars(target)[method] = functools.partial(_plain_calls, wrapper, original, target)
-    return _routed.set(target, True)
 
 
 def _plain_calls(wrapper: Any, original: Original, self: object, *args: Any, **kwargs: Any) -> Any:

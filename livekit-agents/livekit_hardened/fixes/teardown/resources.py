@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,10 +17,10 @@ from ...aio.ledger import Step
 from ...call.call import Call
 from ...patching import Patch, Slot
 from ...seams import upstream_is_at_least
-from .releases import watch_owned, watch_realtime, watch_shared
+from .releases import last_set_up_by, watch_owned, watch_realtime, watch_shared
 from .steps import contained
 
-_last_set_up = Slot[tuple[int, float]]("last_set_up")
+_own_io = Slot[list[object]]("own_io")
 _IO = (("input", "audio"), ("input", "video"), ("output", "audio"), ("output", "transcription"))
 _ROOM_PARTS = (
     *("_pre_connect_audio_handler", "_audio_input", "_video_input", "_tr_synchronizer"),
@@ -49,8 +49,7 @@ def watch_devices(call: Call) -> None:
 
 
 def _watch_devices(call: Call) -> None:
-    devices = [getattr(getattr(call.session, side), kind) for side, kind in _IO]
-    _watch(call, call.session, devices, "on_detached")
+    _watch(call, call.session, _devices(call.session), "on_detached")
 
 
 def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
@@ -80,19 +79,25 @@ def parts_not_reached(call: Call) -> list[Step]:
 def note_toolsets_in_use(call: Call, activity: AgentActivity) -> None:
     """The activity is about to set them up."""
     tools = [*call.session.tools, *activity.agent.tools]
-    for shared in (*_toolsets(tools), *(activity.mcp_servers or ())):
-        _last_set_up.set(shared, (id(call), asyncio.get_running_loop().time()))
+    for shared in (*_toolsets(tools), *_nested(tools), *(activity.mcp_servers or ())):
+        last_set_up_by.set(getattr(shared, "_mcp_server", None) or shared, weakref.ref(call))
 
 
-def set_up_since_close(call: Call, toolset: object) -> bool:
-    """A later call has taken it over, and will close it."""
-    uses = map(_last_set_up.get, (toolset, getattr(toolset, "_mcp_server", None)))
-    return any(use and use[0] != id(call) and use[1] >= call.closing_since for use in uses)
+def note_own_io(call: Call) -> None:
+    """Call this before `start()`, which may put the room's or the recorder's in their place."""
+    if _own_io.get(call) is None:
+        _own_io.set(call, _devices(call.session))
 
 
-def detach_io(session: AgentSession[Any]) -> None:
-    for side, kind in _IO:
-        setattr(getattr(session, side), kind, None)
+def detach_io(call: Call) -> None:
+    """A session that never started gets back what the application had given it."""
+    own = None if call.started else _own_io.get(call)
+    for (side, kind), device in zip(_IO, own or [None] * len(_IO), strict=True):
+        setattr(getattr(call.session, side), kind, device)
+
+
+def _devices(session: AgentSession[Any]) -> list[object]:
+    return [getattr(getattr(session, side), kind) for side, kind in _IO]
 
 
 def _own_host(session: AgentSession[Any]) -> SessionHost | None:

@@ -9,16 +9,11 @@ from collections.abc import Iterator
 from opentelemetry import trace
 
 from ...aio.ledger import Step
-from ...call.api import teardown_budget
 from ...call.call import Call, call_of
-from ...patching import Slot, attached
+from ...patching import Slot
 
 close_span = Slot[trace.Span]("close_span")
 """On a call: the span of upstream's close, which the degraded steps go under."""
-
-
-budget_of = attached("budget", lambda call: teardown_budget(call.session))
-"""A call's budget, as it was when its close began."""
 
 
 def note_close_span(call: Call) -> None:
@@ -43,7 +38,7 @@ def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[Step
                 yield step
         except asyncio.CancelledError as error:
             # Upstream awaits a hook's task directly, so cancelling the hook would end the close.
-            if type(error) is not asyncio.CancelledError:
+            if type(error) is not asyncio.CancelledError or call.abandoned:
                 raise
 
 

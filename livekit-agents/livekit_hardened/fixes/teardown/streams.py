@@ -38,8 +38,7 @@ _creator = Slot[Claim]("creator")
 def silence_streams(call: Call) -> None:
     """End the readers and metrics tasks of the streams that could not be closed."""
     for step in call.resources.owned():
-        opener = call.resources.opener(step)
-        if isinstance(step.target, _STREAMS) and not (opener and call.tasks.is_late(opener)):
+        if isinstance(step.target, _STREAMS):
             step.target._event_ch.close()
 
 

@@ -1,82 +1,153 @@
-"""When one close, or one retry, runs out of `drain` and of `close`."""
+"""The clocks of one close, or of one retry.
+
+`finish` runs from the start. `drain` and `close` stand still while the application's work runs,
+so until `finish` nothing is given up on, cancelled or released under that work.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from ... import budgets
+from ... import budgets, telemetry
 from ...call.api import teardown_budget
 from ...call.call import Call
-from ...call.playout import playout_of
-from .steps import budget_of, contained
+from ...call.tasks import Task
+from .steps import contained
+from .work import Work
+
+
+class Actions(NamedTuple):
+    force: Callable[[], None]
+    """`drain` or `finish` has run out."""
+    cancel_work: Callable[[], None]
+    """`finish` has run out."""
+    end_replies: Callable[[], None]
+    """Again and again after `force`, each time that there has been a moment to unwind."""
 
 
 class Timing:
     def __init__(self, call: Call) -> None:
-        self._call, is_retry = call, call.ledger.close_has_begun
-        self.budget = teardown_budget(call.session) if is_retry else budget_of(call)
-        self._loop = asyncio.get_running_loop()
-        self._timers: list[asyncio.TimerHandle] = []
-        self.started = self._loop.time()
+        self._call, self._loop = call, asyncio.get_running_loop()
+        self._budget = teardown_budget(call.session)
+        self._timer: asyncio.TimerHandle | None = None
+        self._drain_left, self._unwinding_left = self._budget.drain, math.inf
+        self._is_draining = True
+        self._work: Work | None = None
+        """Until `finish` has run out. A retry has none."""
+        self._warned: set[Task] = set()
+        self.started = self._looked_at = self._loop.time()
         self.ends_at = math.inf
+        self.slow = False
 
-    def start_drain(self, on_expiry: Callable[[], None], *, credit_playout: bool) -> None:
-        """Call `on_expiry` when `drain` has run out, and `close` has begun."""
-        call, output = self._call, self._call.session.output.audio
-        playout = playout_of(output) if output and credit_playout else None
-        played_before = playout.played() if playout else 0.0
-
-        def time_left() -> float:
-            played = playout.played() - played_before if playout else 0.0
-            drain_ends = self.started + self.budget.drain + min(played, budgets.MAX_PLAYOUT_CREDIT)
-            if call.limit < math.inf:  # releasing gets its budget, or else half of what there is
-                there_is = call.limit - max(self.started, call.limited_at)
-                drain_ends = min(drain_ends, call.limit - min(self.budget.close, there_is / 2))
-            left = drain_ends - self._loop.time()
-            return max(left, budgets.REPEAT) if played and left >= 0.001 else left
-
-        def check() -> None:
-            if call.forced:
-                return
-            left = self.started + self.budget.drain - self._loop.time()
-            with contained(call, "timing the close"):
-                left = time_left()
-            if left < 0.001:
-                # First of all, so that the waits are bounded even if the rest raises.
-                call.deadline.set(self._loop.time() + self.budget.close + budgets.SLACK)
-                with contained(call, "forcing the close"):
-                    call.note_forced()
-                    self.start_close()
-                    on_expiry()
-            elif left < math.inf:
-                self._timers.append(self._loop.call_later(left, check))
-
-        call.watch_limit(check)
-        self.later(0, check)
+    def start_drain(self, actions: Actions, *, drains: bool) -> None:
+        self._actions, self._drains = actions, drains
+        self._timer = self._loop.call_later(0, self._look)
+        self._work = Work(self._call, drains=drains)
+        self._call.deadline.hold_while(self._is_at_work)
 
     def start_close(self) -> None:
         """Put every wait on the `close` budget, if it is not yet."""
-        call, now = self._call, self._loop.time()
-        allowed = max(0.0, min(self.budget.close, call.limit - now)) + budgets.SLACK
-        self.ends_at = min(self.ends_at, now + allowed)
-        call.deadline.set(self.ends_at - budgets.reaping_time(self.ends_at - now))
-        call.watch_limit(self.start_close)
-
-    def after_unwinding(self, callback: Callable[[], None]) -> None:
-        """When what has been cancelled has had its share of `close` to end by itself."""
-
-        def run() -> None:
-            with contained(self._call, "ending the replies"):
-                callback()
-
-        left = self.ends_at - self._loop.time()
-        self.later(min(left * budgets.UNWIND_SHARE, budgets.MAX_UNWIND), run)
-
-    def later(self, delay: float, callback: Callable[[], None]) -> None:
-        self._timers.append(self._loop.call_later(delay, callback))
+        now, self._is_draining, self._drain_left = self._loop.time(), False, math.inf
+        self.ends_at = min(self.ends_at, self._end_of_close(now))
+        self._call.deadline.set(self.ends_at - budgets.reaping_time(self.ends_at - now))
 
     def stop(self) -> None:
-        for timer in self._timers:
-            timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._work = None
+        self._warned.clear()
+
+    def _end_of_close(self, begins: float) -> float:
+        return max(begins, min(begins + self._budget.close, self._call.limit)) + budgets.SLACK
+
+    def _is_at_work(self) -> bool:
+        with contained(self._call, "looking for work"):
+            return self._work is not None and bool(self._work.running())
+        return False
+
+    def _look(self) -> None:
+        pause = budgets.LOOK_EVERY
+        with contained(self._call, "timing the close"):
+            pause = self._keep_time()
+        self._timer = self._loop.call_later(pause, self._look)
+
+    def _keep_time(self) -> float:
+        """Does what is due, and returns the seconds until it should be asked again."""
+        call, now = self._call, self._loop.time()
+        spent, self._looked_at = now - self._looked_at, now
+        is_working = False
+        with contained(call, "looking for work"):
+            is_working = self._note_work()
+        if is_working:
+            self._postpone(spent)
+        else:
+            self._drain_left -= spent
+            self._unwinding_left -= spent
+
+        finish_left = self._finish_at() - now if self._work else math.inf
+        if finish_left < budgets.TIMER_ERROR and (is_working or self._is_draining):
+            self._force(cancel_work=True)
+        elif self._drain_left < budgets.TIMER_ERROR and not is_working:
+            self._force(cancel_work=False)
+        elif self._unwinding_left < budgets.TIMER_ERROR and not is_working:
+            self._unwinding_left = budgets.UNWIND_AGAIN
+            with contained(call, "ending the replies"):
+                self._actions.end_replies()
+        if not self._is_draining and call.limit + budgets.SLACK < self.ends_at:
+            self.start_close()
+
+        pause = budgets.LOOK_EVERY if self._is_draining else budgets.REPEAT
+        due = (self._drain_left, finish_left, self._unwinding_left)
+        return min([pause, *(left for left in due if left >= budgets.TIMER_ERROR)])
+
+    def _note_work(self) -> bool:
+        """Returns whether the time since the last look went to work."""
+        if (work := self._work) is None:
+            return False
+        running, moved = work.running(), work.speech_has_moved()
+        if moved and self._is_draining:  # so the silence before it was no fault
+            self._drain_left = self._budget.drain
+        held_for = self._looked_at - self.started - work.played + budgets.TIMER_ERROR
+        if running and self._looked_at + budgets.TIMER_ERROR < self._finish_at():
+            self.slow |= held_for >= self._budget.drain
+            if held_for >= min(self._budget.drain, budgets.SLOW_WORK):
+                self._warn(running)
+        return bool(running) or moved or work.speech_is_due()
+
+    def _warn(self, running: list[Task]) -> None:
+        for task in running:
+            if task not in self._warned and (steps := self._call.tasks.report_running(task)):
+                self._warned.add(task)
+                telemetry.warn_of_slow_work(steps[-1], self._looked_at - self.started)
+
+    def _finish_at(self) -> float:
+        budget, credit = self._budget, 0.0
+        if self._work and self._drains and budgets.ends_with_drain(budget):
+            credit = min(self._work.played, budgets.MAX_PLAYOUT_CREDIT)
+        return min(self.started + max(budget.finish, budget.drain) + credit, self._call.work_limit)
+
+    def _postpone(self, seconds: float) -> None:
+        self.ends_at += seconds
+        self._call.deadline.postpone(seconds)
+
+    def _force(self, *, cancel_work: bool) -> None:
+        call, now, is_first = self._call, self._loop.time(), not self._call.forced
+        if self._is_draining:  # first of all, so that the waits are bounded even if the rest raises
+            call.deadline.set(now + self._budget.close + budgets.SLACK)
+        with contained(call, "forcing the close"):
+            call.note_forced()
+            self.start_close()
+            if cancel_work:
+                # What it cancels gets all of `close`, however much of that was used before.
+                if (ends_at := self._end_of_close(min(now, self._finish_at()))) > self.ends_at:
+                    self._postpone(ends_at - self.ends_at)
+                self._work = None
+            left = self.ends_at - now
+            self._unwinding_left = min(left * budgets.UNWIND_SHARE, budgets.MAX_UNWIND)
+            if cancel_work:
+                self._actions.cancel_work()
+            if is_first:
+                self._actions.force()

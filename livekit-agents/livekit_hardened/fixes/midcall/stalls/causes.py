@@ -55,7 +55,7 @@ def _suspects(session: AgentSession[Any], handoffs: Sequence[Task]) -> Iterator[
         for speech in live:
             yield from _in_speech(activity, speech)
     if handoffs:
-        yield from _in_toolsets(call.tasks.alive(Role.RELAY))
+        yield from _in_toolsets(call.tasks.alive(Role.TOOLSET, Role.RELAY))
         yield from _in_handoff(handoffs[0], tools)
 
 

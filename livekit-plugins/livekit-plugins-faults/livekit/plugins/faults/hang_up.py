@@ -60,7 +60,7 @@ class HangUp:
         self.faults = Faults()
         """The script of the call's providers. Your own code can visit its points too."""
         self.allow_forced = False
-        """Accept a close that ran out of `drain`, provided that it left nothing behind."""
+        """Accept a close that outlasted `drain`, provided that it left nothing behind."""
         self.grace = 5.0
         """Seconds after the close within which the application's own tasks must have ended."""
         self.virtual_time = True
@@ -164,7 +164,7 @@ class HangUp:
 
     def _is_bad(self, report: CloseReport) -> bool:
         failed = any(step.outcome == "failed" for step in report.steps)
-        return failed or (report.degraded and not self.allow_forced)
+        return failed or ((report.degraded or report.slow) and not self.allow_forced)
 
 
 def _keep_offline(session: Any) -> None:

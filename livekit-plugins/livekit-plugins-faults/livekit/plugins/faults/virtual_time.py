@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import selectors
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -45,8 +46,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def _run_until(loop: asyncio.AbstractEventLoop, work: asyncio.Future[Any], seconds: float) -> None:
-    # The class's own stop(), which a session's late work cannot put off.
-    timer = loop.call_later(seconds, type(loop).stop, loop)
+    timer = loop.call_later(seconds, loop.stop)
     work.add_done_callback(lambda _: timer.cancelled() or loop.stop())
     try:
         loop.run_forever()
@@ -70,6 +70,7 @@ def run(main: Coroutine[Any, Any, _T], *, timeout: float = 3600, virtual_time: b
     finally:
         if left := asyncio.all_tasks(loop):
             for other in left:
-                other.cancel()
+                with contextlib.suppress(RecursionError):  # it waits, through others, for itself
+                    other.cancel()
             _run_until(loop, asyncio.gather(*left, return_exceptions=True), _CLEAN_UP_SECONDS)
         loop.close()

@@ -18,19 +18,14 @@ from .problems import Problem, choices
 _STAGES = ("close ", "drain ", "stop ")
 
 
-async def late_work(session: AgentSession[Any]) -> None:
-    while (report := close_report(session)) and any(s.outcome == "running" for s in report.steps):
-        await asyncio.sleep(0.1)
-
-
 def of_close(session: AgentSession[Any], followed: Collection[str]) -> Iterator[Problem]:
     """How the tools and hooks in `followed` ended is reported elsewhere."""
     if (report := close_report(session)) is None:
         return
     steps = [step for step in report.steps if not step.name.startswith(_STAGES)]
-    if report.forced:
-        late = [f"{s.name} at {s.location}" for s in steps if s.location and s.outcome != "failed"]
-        waiting = f", waiting for {' and '.join(late)}" if late else ""
+    if report.forced or report.slow:
+        slow = [f"{s.name} at {s.location}" for s in steps if s.location and s.outcome != "failed"]
+        waiting = f", waiting for {' and '.join(slow)}" if slow else ""
         yield Problem("slow", f"the close ran out of drain{waiting}")
     wrong = [step for step in report.steps if step.outcome not in ("ok", "running")]
     for step in [step for step in wrong if step in steps] or wrong:

@@ -27,7 +27,7 @@ class Call:
     """One offline call to an agent or an entrypoint. Use it with `async with`, or `sweep` it.
 
     Leaving the block hangs up. It raises `AssertionError` if the script did not happen as written,
-    work was lost, something leaked, the application raised, or the close ran out of `drain`.
+    work was lost, something leaked, the application raised, or the close outlasted `drain`.
     """
 
     def __init__(
@@ -58,7 +58,8 @@ class Call:
             allow: A problem whose text contains one of these does not fail the test.
             grace: Seconds from the hang-up until the room closes. For an agent, seconds after
                 the close within which the application's tasks must end.
-            timeout: Seconds that the caller waits for the agent, and the test for the call's end.
+            timeout: Seconds that the caller waits for the agent, and the test for a job's end.
+                A session with no job has twice that to close.
             virtual_time: Skip ahead whenever only a timer can end a wait.
             network: Let the application reach other machines.
         """

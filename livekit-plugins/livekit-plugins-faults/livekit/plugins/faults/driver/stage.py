@@ -273,10 +273,9 @@ class Stage:
 
     async def _close_session(self, session: AgentSession[Any], start: asyncio.Task[None]) -> None:
         await asyncio.wait([start], timeout=_QUIET_SECONDS)
-        if not await self._ends(session.aclose()):
-            text = f"aclose() did not return within {self.options.timeout:g} s"
-            self.problems.add(Problem("slow", text))
-        await self._ends(aftermath.late_work(session))
+        seconds = 2 * self.options.timeout  # by default, long enough to cancel a stuck tool
+        if not await self._ends(session.aclose(), seconds):
+            self.problems.add(Problem("slow", f"aclose() did not return within {seconds:g} s"))
         if left := self._new_tasks():
             await asyncio.wait(left, timeout=self.options.grace)
 
@@ -292,9 +291,9 @@ class Stage:
             self.problems.add(Problem("slow", text))
         await asyncio.sleep(0.001)  # the tasks that were cancelled last have yet to unwind
 
-    async def _ends(self, work: Awaitable[object]) -> bool:
+    async def _ends(self, work: Awaitable[object], seconds: float) -> bool:
         task = asyncio.ensure_future(work)
-        await asyncio.wait([task], timeout=self.options.timeout)
+        await asyncio.wait([task], timeout=seconds)
         if task.cancel():
             await asyncio.wait([task], timeout=0.01)
             return False

@@ -1,8 +1,7 @@
-"""Work that outlasts `drain`, at the default budgets."""
+"""Work that outlasts `drain`, at the default budgets: the close waits for it, as on stock."""
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import math
 
@@ -13,8 +12,8 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
-from support import before, ends_within, events, now, other_tasks, our_logs, python, reached, settle
-from teardown.contract import BOUND, closes_in_time, late_work_ends
+from support import before, ends_within, events, now, other_tasks, our_logs, reached, settle
+from teardown.contract import BOUND, closes_in_time
 from teardown.sites import Caller, CustomNodes, Phone, calls
 
 regression = pytest.mark.regression
@@ -33,10 +32,10 @@ def step_named(session, name):
     return step
 
 
-async def charging(faults, body, *, flags=llm.ToolFlag.NONE, toolset=None, **options):
+async def charging(faults, body, *, toolset=None, **options):
     """A session whose `charge` tool has just begun to run `body(context)`."""
 
-    @function_tool(flags=flags)
+    @function_tool
     async def charge(context: RunContext):
         """Charge the card."""
         await faults.at("charge")
@@ -76,9 +75,8 @@ async def with_its_own_timeout(_):
     [
         (takes(40), {}),
         (takes(21), {}),
-        (takes(59.9), {}),
+        (takes(117), {}),
         (takes(40), {"realtime": True}),
-        (takes(40), {"flags": llm.ToolFlag.CANCELLABLE}),
         (takes(40), {"toolset": AsyncToolset}),
         (uninterruptible, {}),
         (with_its_own_timeout, {}),
@@ -87,69 +85,31 @@ async def with_its_own_timeout(_):
 )
 async def test_a_slow_tool_finishes_and_its_result_is_in_the_history(faults, body, options, drain):
     session = await charging(faults, body, **options)
-    await closes_in_time(session, drain=drain)
-    await late_work_ends(session)
-    for history in (session.history, session.current_agent.chat_ctx):
-        assert outputs(history)[-1] == ("Paid.", False)
-        assert UNKNOWN not in outputs(history)
-    assert step_named(session, "tool 'charge'").outcome == "ok"
-    assert close_report(session).complete
+    at_close = []
+    session.on("close", lambda: at_close.extend(outputs(session.history)))
+    await closes_in_time(session, drain=drain, work=True)
+    for results in (at_close, outputs(session.current_agent.chat_ctx)):
+        assert results[-1] == ("Paid.", False)
+        assert UNKNOWN not in results
+    report = close_report(session)
+    assert (report.complete, report.slow, report.degraded) == (True, True, False)
     assert (faults.still_open, other_tasks()) == ([], set())
 
 
-async def test_until_then_the_history_and_the_report_say_that_it_is_running(faults, caplog):
-    caplog.set_level(logging.INFO)
-    session, seen = await charging(faults, takes(40)), []
-    executed = events(session, "function_tools_executed")
-    session.on("close", lambda: seen.extend(outputs(session.history)))
-    await closes_in_time(session)
-    step = step_named(session, "tool 'charge'")
-    assert seen == outputs(session.history) == [UNKNOWN]
-    assert all(output.is_error for event in executed for output in event.function_call_outputs)
-    assert (step.outcome, step.pending, step.location.function) == ("running", True, "charge")
-    assert (close_report(session).complete, faults.still_open) == (False, ["crm"])
-
-    for _ in range(4):  # each retry leaves it alone, and waits for it within `close`
-        await ends_within(5.01, session.aclose())
-    assert close_report(session).complete
-    assert [output.output for output in executed[-1].function_call_outputs] == ["Paid."]
-    assert outputs(session.history) == [("Paid.", False)]
-    assert [(r.levelname, r.getMessage().split(":")[0]) for r in our_logs(caplog)] == [
-        ("WARNING", "session close was degraded"),
-        ("INFO", "late work has finished"),
-    ]
-
-
-async def test_a_late_tools_own_error_takes_the_place_of_ours(faults):
+async def test_a_slow_tools_own_error_is_in_the_history(faults):
     async def declined(_):
         await settle(40)
         raise ToolError("Declined.")
 
     session = await charging(faults, declined)
-    await closes_in_time(session)
-    await late_work_ends(session)
-    assert outputs(session.history) == [("Declined.", True)]
-
-
-@pytest.mark.parametrize("reports_at", [0, 30])
-async def test_a_tool_that_reports_progress_ends_with_its_result(faults, reports_at):
-    async def body(context):
-        await settle(reports_at)
-        await context.update("Asking the bank.")
-        return await asyncio.sleep(45 - reports_at, "Paid.")
-
-    session = await charging(faults, body)
-    await settle(5)
-    await closes_in_time(session)
-    await settle(10)
-    assert outputs(session.history)[-1] == UNKNOWN
-    await late_work_ends(session)
-    assert outputs(session.history)[-1] == ("Paid.", False)
-    assert (UNKNOWN in outputs(session.history), other_tasks()) == (False, set())
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == ("Declined.", True)
 
 
 @regression
-@pytest.mark.parametrize(("budget", "seconds"), [(None, 60), (TeardownBudget(8, 3), 8)])
+@pytest.mark.parametrize(
+    ("budget", "seconds"), [(None, 120), (TeardownBudget(8, 3), 8), (TeardownBudget(finish=20), 20)]
+)
 async def test_a_tool_that_never_returns_is_cancelled_and_recorded(faults, caplog, budget, seconds):
     ended = []
 
@@ -163,10 +123,10 @@ async def test_a_tool_that_never_returns_is_cancelled_and_recorded(faults, caplo
     if budget:
         set_teardown_budget(session, budget)
     began = now()
-    await closes_in_time(session)
-    await late_work_ends(session)
+    await closes_in_time(session, work=True)
     assert ended == [pytest.approx(began + seconds, abs=0.01)]
-    assert outputs(session.history) == [UNKNOWN]
+    assert now() - began <= seconds + 5.5
+    assert outputs(session.history)[-1] == UNKNOWN
     assert "tool 'charge': cancelled" in our_logs(caplog)[-1].getMessage()
     assert (close_report(session).complete, faults.still_open, other_tasks()) == (True, [], set())
 
@@ -181,37 +141,25 @@ async def test_a_background_tool_that_a_healthy_close_cancels_is_no_success(faul
     assert outputs(phone.session.history)[-1] == UNKNOWN
 
 
-async def test_a_cancellable_background_tool_is_cancelled_when_the_rest_has_finished(faults):
-    phone = Phone(faults)
-    await phone.start()
-    await phone.searching()
-    faults.delay("agent.on_exit", 30)
-    await closes_in_time(phone.session)
-    assert faults.visits("agent.search_clean_up") == 0
-    await settle(11)
-    assert (faults.visits("agent.search_clean_up"), faults.still_open) == (1, [])
-
-
-async def test_a_late_tool_keeps_its_mcp_server(faults):
+async def test_a_slow_tool_keeps_its_mcp_server(faults):
     phone, answers = Phone(faults), []
     await phone.connect_mcp()
 
-    async def ask_late():
+    async def ask_slowly():
         await settle(40)
         balance = llm.ToolContext(phone.session.tools).function_tools["balance"]
         answers.append(await balance({}))
 
-    faults.call("agent.tool", ask_late)
+    faults.call("agent.tool", ask_slowly)
     await phone.start()
     await calls("look_up")(phone)
     await reached(faults, "agent.tool")
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert (len(answers), faults.still_open) == (1, [])
 
 
 @pytest.mark.parametrize("asks_at", [0, 30])
-async def test_a_late_on_exit_can_still_use_its_session_and_a_model(faults, asks_at):
+async def test_a_slow_on_exit_can_still_use_its_session_and_a_model(faults, asks_at):
     summaries = []
     summariser = fakes.LLM(faults, ["A fine call."], name="summariser")
     faults.delay("summariser.request", 40 - asks_at)
@@ -228,8 +176,7 @@ async def test_a_late_on_exit_can_still_use_its_session_and_a_model(faults, asks
 
     phone = Phone(faults, agent=Summarising)
     await phone.start_in_a_room()
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert summaries == [("A fine call.", True)]
     assert (faults.still_open, close_report(phone.session).complete) == ([], True)
     await settle()
@@ -239,7 +186,7 @@ async def test_a_late_on_exit_can_still_use_its_session_and_a_model(faults, asks
         _ = phone.agent.session
 
 
-async def test_a_tool_gets_the_result_of_a_task_whose_on_exit_is_late(faults):
+async def test_a_tool_gets_the_result_of_a_task_whose_on_exit_is_slow(faults):
     class CollectCard(AgentTask):
         async def on_enter(self):
             self.complete("4111")
@@ -253,9 +200,8 @@ async def test_a_tool_gets_the_result_of_a_task_whose_on_exit_is_late(faults):
 
     session = await charging(faults, body)
     await reached(faults, "card.on_exit")
-    await closes_in_time(session)
-    await late_work_ends(session)
-    assert outputs(session.history) == [("Paid with 4111.", False)]
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == ("Paid with 4111.", False)
     assert (faults.still_open, other_tasks()) == ([], set())
 
 
@@ -289,7 +235,6 @@ async def test_a_nodes_slow_clean_up_finishes(faults, node, budget):
         session.generate_reply(user_input="hello")
     await reached(faults, "node")
     await closes_in_time(session)
-    await settle(10)
     assert cleaned == [node]
     assert (close_report(session).complete, other_tasks()) == (True, set())
 
@@ -298,8 +243,7 @@ async def test_a_toolset_that_is_slow_to_close_finishes(faults):
     phone = Phone(faults)
     faults.delay("agent_tools.close", 40)
     await phone.start()
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert (faults.visits("agent_tools.close"), faults.still_open) == (1, [])
 
 
@@ -326,51 +270,7 @@ async def test_a_stream_that_a_hook_opens_for_a_task_is_that_tasks(faults, adapt
     assert (faults.still_open, close_report(phone.session).degraded) == ([], False)
 
 
-async def test_a_restart_waits_for_late_work(faults):
-    phone = Phone(faults)
-    faults.delay("agent.on_exit", 40, times=1)
-    await phone.start()
-    await closes_in_time(phone.session)
-    await ends_within(20, phone.session.start(phone.agent))
-    assert now() >= 40
-    assert {"agent_tools", "session_tools"} <= set(faults.still_open)
-    await ends_within(BOUND, phone.session.aclose())
-    assert faults.still_open == []
-
-
-async def test_an_agent_and_its_toolset_can_serve_the_next_call_meanwhile(faults):
-    @dataclasses.dataclass(init=False)  # which makes it unhashable
-    class Saving(Caller):
-        async def on_exit(self):
-            await settle(30)
-            saved_for.append(self.session.userdata)
-
-    agent, saved_for = Saving(faults), []
-    first, second = (offline_session(faults, userdata=name) for name in ("Alice", "Bob"))
-    await first.start(agent)
-    await closes_in_time(first)
-    await second.start(agent)
-    await late_work_ends(first)
-    assert (saved_for, faults.visits("agent_tools.close")) == (["Alice"], 0)
-
-
-async def test_a_late_tool_can_make_the_calls_that_it_could_on_stock(faults):
-    async def body(context):
-        await settle(25)
-        context.disallow_interruptions()
-        context.session.clear_user_turn()
-        await context.session.commit_user_turn()
-        return (await context.session.llm.chat(chat_ctx=llm.ChatContext()).collect()).text
-
-    session = await charging(faults, body)
-    await closes_in_time(session, drain=True)
-    used = events(session, "metrics_collected")
-    await late_work_ends(session)
-    assert outputs(session.history) == [("All right then.", False)]
-    assert [event.metrics.type for event in used] == ["llm_metrics"]
-
-
-async def test_a_nested_tasks_late_tool_completes_it_before_the_parent_exits(faults):
+async def test_a_nested_tasks_slow_tool_completes_it_before_the_parent_exits(faults):
     order = []
 
     class CollectCard(AgentTask):
@@ -397,8 +297,7 @@ async def test_a_nested_tasks_late_tool_completes_it_before_the_parent_exits(fau
             order.append("on_exit")
 
     teller.__class__ = Saving
-    await closes_in_time(session, drain=True)
-    await late_work_ends(session)
+    await closes_in_time(session, drain=True, work=True)
     if not before("1.8.9"):  # older releases cancel the task at once
         assert ("Paid with 4111.", False) in outputs(session.history)
     assert order == ["verified", "on_exit"]
@@ -414,23 +313,12 @@ async def test_the_sessions_toolsets_outlast_the_agents(faults):
 
     faults.call("agent_tools.close", save_notes)
     await phone.start()
-    await closes_in_time(phone.session)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert ("session_tools" in open_then, faults.still_open) == (True, [])
 
 
-async def test_a_toolset_with_an_aclose_of_its_own_stays_open_too(faults):
-    session = await charging(faults, takes(40))
-    crm = session.current_agent.tools[-1]
-    crm.aclose = crm.aclose
-    await closes_in_time(session)
-    assert faults.still_open == ["crm"]
-    await late_work_ends(session)
-    assert faults.still_open == []
-
-
 @pytest.mark.parametrize("node", ["tts_node", "transcription_node", "say"])
-async def test_the_other_nodes_run_on_too(faults, node):
+async def test_the_other_nodes_finish_too(faults, node):
     finished = []
 
     async def work_after(source):
@@ -446,60 +334,11 @@ async def test_the_other_nodes_run_on_too(faults, node):
         setattr(agent, node, lambda *args: work_after(getattr(Agent.default, node)(agent, *args)))
     await session.start(agent)
     session.say(work_after(words()) if node == "say" else "One moment.")
-    await closes_in_time(session, drain=True)
-    await late_work_ends(session)
+    await closes_in_time(session, drain=True, work=True)
     assert (finished, faults.still_open, other_tasks()) == ([node], [], set())
 
 
-def test_the_faults_plugins_run_keeps_its_timeout(faults):
-    async def main():
-        session = await charging(faults, takes(1e6))
-        set_teardown_budget(session, TeardownBudget(finish=math.inf))
-        await session.aclose()
-        await asyncio.Event().wait()
-
-    with pytest.raises(TimeoutError):
-        fakes.run(main(), timeout=30)
-
-
-SCRIPT = """
-import asyncio, sys
-from livekit.agents import Agent
-from livekit.plugins.faults import Faults, offline_session
-from livekit_hardened import TeardownBudget, set_teardown_budget
-
-closed = False
-
-class Teller(Agent):
-    async def on_exit(self):
-        async def bank():
-            while not closed:
-                await asyncio.sleep(0.01)
-            return await asyncio.sleep(0.1, "paid")
-
-        print(await asyncio.create_task(bank()))
-
-async def main():
-    global closed
-    session = offline_session(Faults(), session_close_transcript_timeout=0)
-    set_teardown_budget(session, TeardownBudget(0, 0.5, finish=60))
-    await session.start(Teller(instructions=""))
-    await session.aclose()
-    closed = True
-    return "returned"
-
-print(__import__(sys.argv[1]).run(main()))
-"""
-
-
-@pytest.mark.parametrize("runner", ["asyncio", "uvloop"])
-def test_a_plain_script_waits_for_late_work(runner):
-    pytest.importorskip(runner)
-    result = python("-c", SCRIPT, runner)
-    assert (result.returncode, result.stdout.split()) == (0, ["paid", "returned"]), result.stderr
-
-
-async def test_an_llm_node_that_a_draining_close_waits_for_runs_on(faults):
+async def test_an_llm_node_that_a_draining_close_waits_for_finishes(faults):
     """Some run a whole agent, tools included, before they say anything."""
     phone, finished = Phone(faults, agent=CustomNodes), []
 
@@ -510,6 +349,145 @@ async def test_an_llm_node_that_a_draining_close_waits_for_runs_on(faults):
     await phone.start()
     await phone.reply()
     await reached(faults, "agent.llm_node")
-    await closes_in_time(phone.session, drain=True)
-    await late_work_ends(phone.session)
+    await closes_in_time(phone.session, drain=True, work=True)
     assert (finished, faults.still_open, other_tasks()) == (["booked"], [], set())
+
+
+async def test_slow_work_gets_one_warning_with_its_line(faults, caplog):
+    session, began = await charging(faults, takes(70)), now()
+    executed = events(session, "function_tools_executed")
+    session.shutdown()
+    await settle(19.9)
+    assert our_logs(caplog) == []
+    await session.aclose()
+    [warning] = our_logs(caplog)
+    step = step_named(session, "tool 'charge'")
+    assert (step.outcome, step.location.function, now() - began > 70) == ("ok", "charge", True)
+    assert warning.levelno == logging.WARNING
+    assert (
+        warning.getMessage()
+        == f"{step.name} is still running 20 s into the close, at {step.location}"
+    )
+    assert len(executed) == 1
+
+
+async def test_code_after_async_with_finds_the_charge_paid(faults):
+    client = {"open": True}
+
+    async def body(_):
+        await settle(25)
+        return "Paid." if client["open"] else "The client was closed."
+
+    async with await charging(faults, body) as session:
+        pass
+    client["open"] = False
+    assert outputs(session.history)[-1] == ("Paid.", False)
+
+
+@pytest.mark.parametrize("reports_at", [0, 30])
+async def test_a_tool_that_reports_progress_ends_with_its_result(faults, reports_at):
+    async def body(context):
+        await settle(reports_at)
+        await context.update("Asking the bank.")
+        return await asyncio.sleep(45 - reports_at, "Paid.")
+
+    session = await charging(faults, body)
+    await settle(5)
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == ("Paid.", False)
+    assert (UNKNOWN in outputs(session.history), other_tasks()) == (False, set())
+
+
+async def test_a_tool_that_ignores_its_cancellation_has_one_result_in_the_end(faults):
+    async def body(context):
+        await context.update("Asking the bank.")
+        await faults.at("bank")
+        return "Paid."
+
+    faults.swallow_cancellation("bank")
+    session = await charging(faults, body)
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == UNKNOWN
+    faults.recover()
+    await settle()
+    assert (outputs(session.history)[-1], len(outputs(session.history))) == (("Paid.", False), 2)
+
+
+async def test_a_toolset_with_an_aclose_of_its_own_is_waited_for_too(faults):
+    saved, crm = [], llm.Toolset(id="crm")
+
+    async def save():
+        saved.append(await asyncio.sleep(40, len(closes)))
+
+    crm.aclose = save
+    session = offline_session(faults, tools=[crm])
+    closes = events(session, "close")
+    await session.start(Agent(instructions=""))
+    await closes_in_time(session, work=True)
+    assert saved == [0]
+
+
+@regression
+async def test_a_stuck_provider_costs_no_more_after_slow_work(faults):
+    session, began = await charging(faults, takes(50)), now()
+    faults.hang("stt.close")
+    await ends_within(50 + BOUND, session.aclose())
+    assert now() - began >= 50 + 19
+    assert outputs(session.history)[-1] == ("Paid.", False)
+
+
+@regression
+async def test_work_that_comes_after_a_stuck_provider_still_has_its_time(faults):
+    phone, saved = Phone(faults), []
+
+    async def save():
+        saved.append(await asyncio.sleep(40, len(phone.closes)))
+
+    faults.hang("stt.close")
+    faults.call("agent_tools.close", save)
+    await phone.start()
+    await ends_within(40 + BOUND, phone.session.aclose())
+    assert (saved, faults.still_open) == ([0], ["stt"])
+
+
+@regression
+@pytest.mark.parametrize("point", ["tts.frame", "audio_output.frame"])
+async def test_a_hook_whose_goodbye_is_stuck_goes_on_without_it(faults, point):
+    phone, saved = Phone(faults), []
+
+    async def say_goodbye_and_save():
+        await phone.session.say("Thank you.")
+        await phone.session.say("Goodbye.")
+        saved.append(await asyncio.sleep(30, len(phone.closes)))
+
+    faults.call("agent.on_exit", say_goodbye_and_save)
+    await phone.start()
+    faults.hang(point)
+    await ends_within(30 + BOUND, phone.session.aclose())
+    assert faults.visits(point)
+    assert (saved, faults.still_open, other_tasks()) == ([0], [], set())
+
+
+@regression
+async def test_a_cancellable_background_tool_does_not_excuse_a_stuck_provider(faults):
+    phone = Phone(faults)
+    await phone.start()
+    await phone.searching()
+    await settle(5)
+    faults.hang("tts.frame")
+    await phone.goodbye()
+    await closes_in_time(phone.session, drain=True)
+    assert faults.visits("agent.search_clean_up") == 1
+
+
+async def test_a_tool_that_speaks_in_another_session_is_at_work(faults):
+    supervisor = offline_session(faults, tts=fakes.TTS(faults, name="other"))
+    await supervisor.start(Agent(instructions=""))
+
+    async def brief_the_supervisor(_):
+        return "Cut." if (await supervisor.say("word " * 400)).interrupted else "Briefed."
+
+    session = await charging(faults, brief_the_supervisor)
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == ("Briefed.", False)
+    assert not close_report(session).forced

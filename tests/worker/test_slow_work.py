@@ -30,7 +30,8 @@ SCENARIOS = {
     "never returns": faults(bank="hang") | {"charge": "plain"},
     "40 s callback": faults(billing=40) | {"ends itself": True},
     "slow on_exit": faults(on_exit=40),
-    "outlives its tool": faults(bank=20) | {"charge": "shielded", "budget": [2, 2, 4]},
+    "second session": {"sessions": 2, "takes notes": True},
+    "unhashable providers": {"unhashable providers": True, "record": False},
     **CHARGES,
 }
 
@@ -51,26 +52,31 @@ def jobs(tmp_path_factory):
     return run(main(), timeout=600, virtual_time=False)
 
 
-@regression
 @pytest.mark.parametrize("name", CHARGES)
-def test_a_charge_is_paid_and_reported_and_the_close_is_on_time(jobs, name):
+def test_a_charge_is_paid_and_reported_before_the_close(jobs, name):
     job = jobs[name]
     assert_delivered(job)
     assert (job.noted("paid"), job.status) == ([None], "JS_SUCCESS")
     assert job.noted("on_session_end")[0][-1:] == ["Paid."]
-    assert job.noted("closed at")[0] - job.noted("hung up at")[0] <= 25.5
+    assert 29 <= job.noted("closed at")[0] - job.noted("hung up at")[0] <= 40
 
 
 @regression
 def test_a_tool_that_never_returns_is_reported_as_unknown(jobs):
     assert_delivered(job := jobs["never returns"])
     assert "outcome is unknown" in job.noted("on_session_end")[0][-1]
-    assert "late work did not finish: tool 'charge': cancelled" in job.log
+    assert "session close was degraded: tool 'charge': cancelled" in job.log
 
 
-def test_the_job_waits_for_a_task_that_a_cancelled_tool_was_awaiting(jobs):
-    assert_delivered(job := jobs["outlives its tool"])
-    assert job.noted("paid")
+def test_on_session_end_can_use_a_second_session(jobs):
+    assert_delivered(job := jobs["second session"], closes=2)
+    assert job.noted("notes") == ["Noted."]
+
+
+def test_a_job_whose_telemetry_providers_cannot_be_hashed_exits_at_once(jobs):
+    """Logfire's cannot."""
+    job = jobs["unhashable providers"]
+    assert (job.status, sorted(job.noted("flushed"))) == ("JS_SUCCESS", ["meter", "tracer"])
 
 
 @pytest.mark.parametrize("name", ["40 s callback", "slow on_exit"])
