@@ -1,6 +1,6 @@
 """Shows how calls differ from stock. In tests/, run `python -m differential` with:
 
-0-1000         to count the ways in which these seeds differ
+0-1000         to count the ways in which these seeds differ, with examples
 17             to shrink that seed's call, and show how it differs
 'Plan(...)'    to print both ledgers of a call, and how they differ
 """
@@ -15,6 +15,8 @@ from differential.pair import Pair
 from differential.plans import Plan
 from differential.shrinking import shrink
 
+EXAMPLES = 2
+
 
 def survey(compare, plans):
     seeds, used = defaultdict(list), Counter()
@@ -22,7 +24,10 @@ def survey(compare, plans):
         comparison = compare(plan)
         used.update(comparison.rules_used)
         if comparison.differences:
-            seeds[comparison.differences[0].kind].append(seed)
+            first = comparison.differences[0]
+            seeds[first.kind].append(seed)
+            if len(seeds[first.kind]) <= EXAMPLES:
+                print(f"seed {seed}: {comparison}", end="\n\n", flush=True)
     for kind in sorted(seeds, key=lambda kind: -len(seeds[kind])):
         print(f"{len(seeds[kind]):5}  {kind}  {seeds[kind][:8]}")
     print(f"{sum(map(len, seeds.values()))} differ. Rules used: {dict(used)}")

@@ -84,9 +84,15 @@ class Recorded:
         elif plan.broken.get(part) == "prewarm raises":
             options["tts"] = Unreachable(call.faults, name="unreachable")
         super().__init__(instructions=f"You are {part}.", tools=tools, **options)
-        self.call, self.part = call, part
+        self.call, self.part, self.hooks_run = call, part, set()
+
+    def note_hook(self, name):
+        if name in self.hooks_run:
+            self.call.ledger.note("script", "a hook runs again", f"{name} {self.part}")
+        self.hooks_run.add(name)
 
     async def on_exit(self):
+        self.note_hook("on_exit")
         await self.call.work(f"on_exit {self.part}")
 
     async def llm_node(self, chat_ctx, tools, model_settings):
@@ -106,6 +112,7 @@ class Question(Recorded, AgentTask):
         self.question = question
 
     async def on_enter(self):
+        self.note_hook("on_enter")
         await self.call.work("on_enter task")
         self.session.generate_reply(instructions=self.question)
 
@@ -135,8 +142,13 @@ class Clerk(Recorded, Agent):
     may_withdraw = True
 
     async def on_enter(self):
+        self.note_hook("on_enter")
+        await self.admit()
         await self.call.work(f"on_enter {self.part}")
         self.session.generate_reply()
+
+    async def admit(self):
+        """Anyone may speak to a plain clerk."""
 
     async def wait_for(self, task, where):
         try:
@@ -232,10 +244,9 @@ class SttMask(Clerk):
 class Gated(Clerk):
     may_withdraw = False
 
-    async def on_enter(self):
+    async def admit(self):
         await self.wait_for(Question(self.call, "Your PIN?"), "a hook")
         self.may_withdraw = True
-        await super().on_enter()
 
 
 def make_agent(call, part, **options):

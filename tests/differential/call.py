@@ -95,6 +95,9 @@ class Call:
             except Exception as error:
                 self.effect("start()", f"raises {type(error).__name__}")
                 await self.aclose()
+            except asyncio.CancelledError:
+                self.effect("start()", "is cancelled")
+                raise
             else:
                 return self.effect("start()", "returns")
 
@@ -117,6 +120,8 @@ class Call:
         @session.on("close")
         def bill(event):
             self.effect(f"close {part}", event.reason.value)
+            for name in self.faults.still_open:
+                self.ledger.note("script", "still open at the close", name)
             self.spawn(self.work("upload after close", "own tasks"))
 
         return session

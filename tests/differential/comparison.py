@@ -45,7 +45,8 @@ class Comparison:
         """For a rule: each of these entries is a difference that it does not allow."""
         if entries := list(entries):
             evidence = "\n".join(str(entry)[:200] for entry in entries[:5])
-            self.differences.append(Difference(entries[0].time, what, evidence))
+            kind = f"{what}: {entries[0].channel}: {entries[0].subject.partition(':')[0]}"
+            self.differences.append(Difference(entries[0].time, kind, evidence))
 
     def only_ours(self):
         return without(self.left_of_ours, self.left_of_stock)
@@ -74,6 +75,11 @@ class Record(tuple):
 
     def find(self, *patterns):
         return [entry for entry in self if entry.matches(*patterns)]
+
+    def since(self, *patterns):
+        """What comes after the first such entry."""
+        place = next((n for n, entry in enumerate(self) if entry.matches(*patterns)), len(self))
+        return Record(self[place + 1 :])
 
     def first(self, *patterns):
         """The time of the first such entry, or infinity."""

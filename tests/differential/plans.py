@@ -85,9 +85,11 @@ def generate(seed):
     if asked := [name for name in likely if name.startswith("tool ") and dice.chance(0.6)]:
         slow.append(asked[-1])
     seconds |= {name: dice.seconds((2, 20), (20, 45), (20, 80)) for name in slow}
+    latency = _latency(dice)
     if "first" in broken:
         # Stock leaves these open. To spend time on them would move all of the backup's call.
         seconds = {name: s for name, s in seconds.items() if not name.startswith("aclose")}
+        latency.pop("realtime.close", None)
 
     endings = ["aclose", "aclose", "drain", "drain", "shutdown"]
     if in_job:
@@ -104,7 +106,7 @@ def generate(seed):
         moves=moves,
         seconds=seconds,
         waits_on=dice.choice(["a timer", "a timer", "a task", "a model"]),
-        latency=_latency(dice),
+        latency=latency,
         ending=dice.choice(endings),
         ends_during=dice.choice(["", dice.choice(likely), *slow]),
         ends_after=dice.seconds((0, 0), (0, 1), (0, 4), (0, 30)),

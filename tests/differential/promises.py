@@ -24,13 +24,20 @@ def no_error_event_quotes_an_exception(call):
 
 
 def nothing_happens_twice(call):
-    for once in (
-        *("on_enter first begins", "on_exit first begins", "close first *", "close backup *"),
-        *("on_session_end begins", "shutdown callback 1 begins", "DeleteRoom *"),
-    ):
+    repeats = ("script: a hook runs again *", "effects: * is closed twice")
+    call.forbid("it happens twice", _more_than_on_stock(call, *repeats))
+    for once in ("close first *", "close backup *", "on_session_end begins", "*callback 1 begins"):
         allowed = max(1, len(call.stock.find(f"effects: {once}")))
         call.forbid("it happens twice", call.ours.find(f"effects: {once}")[allowed:])
-    call.forbid("it happens twice", _more_than_on_stock(call, "effects: * is closed twice"))
+
+
+def nothing_runs_on_behind_the_close(call):
+    """The application's work ends, its toolsets are released, and then `close` fires."""
+    work = [f"effects: {kind} *" for kind in ("tool", "on_enter", "on_exit", "setup", "aclose")]
+    stock, ours = (side.since(*CLOSES).find(*work) for side in (call.stock, call.ours))
+    if call.stock.first(*CLOSES) < limit_on_work(call.stock):
+        ours = without(ours, stock, key=lambda entry: entry.text)
+    call.forbid("it comes after the close", without(ours, stock))
 
 
 def the_call_ends(call):
@@ -58,6 +65,7 @@ ALL = [
     no_gate_is_passed,
     no_error_event_quotes_an_exception,
     nothing_happens_twice,
+    nothing_runs_on_behind_the_close,
     the_call_ends,
     no_work_is_cut_short_before_its_limit,
     no_bug_of_ours_is_logged,

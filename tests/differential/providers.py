@@ -137,7 +137,7 @@ class _RealtimeSession(RealtimeSession):
 
 class Speaker(fakes.AudioOutput):
     def on_playback_finished(self, *, playback_position, **details):
-        self._faults.note(self.label, "played", f"{playback_position:.2f} s")
+        self._faults.note(self.label, "played", f"{playback_position:.3f} s")
         super().on_playback_finished(playback_position=playback_position, **details)
 
 

@@ -8,9 +8,11 @@ import math
 from differential import promises
 from differential.comparison import without
 from differential.limits import limit_on_work, running_at
+from differential.promises import CLOSES
 
 MASKS = ("TurnMask", "SttMask")
 RELEASES = ("effects: aclose * begins", "effects: aclose * ends", "*: disconnect")
+# What any close may do. It starts no tool, asks no model, and stores and says no words.
 CLOSING = (
     *RELEASES,
     *("*: detach", "*: interrupt", "stt*: audio", "audio_output: played *", "attributes: *"),
@@ -22,64 +24,38 @@ CLOSING = (
     *("*: tool_execution_updated *ended*", "*: function_tools_executed *"),
     *("history: call *", "history: result *", "history: error *"),
 )
+RESUMING = (
+    *("history: handoff: question to *", "history: agent_config_update", "*: open", "*: connect"),
+    *("*: conversation_item_added *handoff*question*", "realtime: context *"),
+)
 
 
-def part_ways(call, time, *, may_add):
-    """From `time` the calls take other courses. Ours may do again whatever stock does, and add what
-    matches `may_add`. The promises still hold. Does nothing if they have parted before.
+def part_ways(call, time, *, may_add, may_lose):
+    """From `time` the two calls keep other times. They must still do the same things, but for
+    these patterns, and the promises hold. Nothing is left to compare if they have parted before.
     """
     stock = [entry for entry in call.left_of_stock if entry.time >= time]
     ours = [entry for entry in call.left_of_ours if entry.time >= time]
-    added = without(ours, stock, key=lambda entry: entry.text)
-    call.forbid("added where stock stops", (e for e in added if not e.matches(*may_add)))
+    added, lost = (without(a, b, key=lambda e: e.text) for a, b in [(ours, stock), (stock, ours)])
+    call.forbid("added after parting ways", (e for e in added if not e.matches(*may_add)))
+    call.forbid("lost after parting ways", (e for e in lost if not e.matches(*may_lose)))
     call.allow(added=ours, lost=stock)
 
 
-def _failures(call):
-    """When stock's first handoff fails, its first task in a hook, and its first task in a tool."""
-    errors = ("ValueError", "ConnectionError")
-    started = call.stock.first("effects: start() returns")
-    handoffs = [e.time for e in call.stock.find("script: handoff fails") if e.time >= started]
-    tasks = (
-        call.stock.first(*(f"effects: task in a {where} raises {error}" for error in errors))
-        for where in ("hook", "tool")
-    )
-    return min(handoffs, default=math.inf), *tasks
-
-
-def a_task_that_cannot_start_returns_to_its_tool(call):
-    """On stock the parent never hears or speaks again. Here the call goes on."""
-    *fatal, in_a_tool = _failures(call)
-    if in_a_tool < min(fatal) and in_a_tool < limit_on_work(call.stock):
-        part_ways(call, in_a_tool, may_add=["*"])
-
-
-def a_failed_handoff_is_reported_and_closes_the_session(call):
-    """So does a task that cannot start, if that ends a hook. Stock's call stays open and dead."""
-    *fatal, in_a_tool = _failures(call)
-    if (failed := min(fatal)) < in_a_tool and failed < limit_on_work(call.stock):
-        reports = ("events: error handoff_error *", "room: error *handoff_error*")
-        part_ways(call, failed, may_add=(*CLOSING, *reports))
-
-
-def a_close_that_stock_does_not_end_is_ended(call):
-    """At the limit if the application is still at work, or else once stock has got stuck."""
-    limit = limit_on_work(call.stock)
-    if call.stock.first("effects: close first *", "effects: close backup *") < limit:
-        return
-    if not running_at(call.stock, limit):
-        progress = call.stock.find("effects: *", "script: close is asked for", "script: job *")
-        progress = [entry for entry in progress if entry.time < limit]
-        asked = min(entry.time for entry in progress if entry.channel == "script")
-        limit = max([asked, *(entry.time for entry in progress if entry.channel == "effects")])
-    part_ways(call, limit, may_add=CLOSING)
+def _failed_start(call, *signs):
+    """When the agent failed whose error first shows so on stock, which may first close an STT."""
+    failures = call.stock.since("effects: start() returns").find("script: handoff fails")
+    failures += call.stock.find("*: task in * ValueError", "*: task in * ConnectionError")
+    first = min(failures, key=call.stock.index, default=None)
+    if first is None or not first.matches(*signs) or first.time >= limit_on_work(call.stock):
+        return math.inf
+    steps = call.stock.find("events: conversation_item_added handoff: *", "effects: setup * ends")
+    return max(step.time for step in steps if step.time <= first.time)
 
 
 def words_of_a_handoff_reach_the_history(call):
     """And nothing else, and only between two agents that mask nothing."""
-    ends = call.stock.find(
-        "history: handoff: *", "effects: close first *", "effects: close backup *"
-    )
+    ends = call.stock.find("history: handoff: *", *CLOSES)
     for handoff in call.stock.find("script: update_agent *"):
         if not any(mask in handoff.detail for mask in MASKS):
             end = min((e.time for e in ends if e.time >= handoff.time), default=math.inf)
@@ -99,12 +75,58 @@ def a_failed_start_is_released(call):
         call.allow(added=[entry for entry in releases if entry.time == failure.time])
 
 
+def a_task_that_cannot_start_returns_to_its_tool(call):
+    """On stock the parent never hears or speaks again. Here the call goes on."""
+    part_ways(call, _failed_start(call, "*: task in a tool *"), may_add=["*"], may_lose=["*"])
+
+
+def a_failed_handoff_is_reported_and_closes_the_session(call):
+    """So does a task that cannot start, if that ends a hook. Stock's call stays open and dead."""
+    closing = (*CLOSING, "events: error handoff_error *", "room: error *handoff_error*")
+    part_ways(call, _failed_start(call, "*: handoff fails"), may_add=closing, may_lose=["*"])
+    in_a_hook = _failed_start(call, "*: task in a hook *")
+    part_ways(call, in_a_hook, may_add=(*closing, *RESUMING), may_lose=["*"])
+
+
+def a_close_that_stock_does_not_end_is_ended(call):
+    """At the limit if the application is still at work, or else once stock has got stuck."""
+    limit = limit_on_work(call.stock)
+    if call.stock.first(*CLOSES, "effects: start() is cancelled") < limit:
+        return
+    if not running_at(call.stock, limit):
+        asked = call.stock.first("script: close is asked for", "script: job begins to end")
+        limit = max([asked, *(e.time for e in call.stock.find("effects: *") if e.time < limit)])
+    part_ways(call, limit, may_add=CLOSING, may_lose=["*"])
+
+
+def a_close_during_a_handoff_does_not_repeat_on_exit(call):
+    again = call.stock.first("script: a hook runs again on_exit *")
+    if again < call.ours.first("script: a hook runs again on_exit *"):
+        part_ways(call, again, may_add=[], may_lose=["effects: on_exit *"])
+
+
+def what_stock_leaves_open_is_released(call):
+    """The rest of the close waits for that."""
+    end = call.stock.first(*CLOSES, "effects: start() is cancelled")
+    open_streams = [entry.detail for entry in call.stock.find("script: still open at the close *")]
+    releases = [f"{name}: disconnect" for name in open_streams]
+    for owner in ("first", "next", "task", "backup", "shared", "session"):
+        set_up, closed = (call.stock.find(f"*: {s} {owner} begins") for s in ("setup", "aclose"))
+        if len(set_up) > len(closed) and not (owner == "session" and closed):
+            releases += [f"effects: aclose {owner} begins", f"effects: aclose {owner} ends"]
+    added = [entry.time for entry in call.only_ours() if entry.matches(*releases)]
+    if releases and (call.only_ours() or call.only_stocks()):
+        part_ways(call, min([end, *added]), may_add=releases, may_lose=[])
+
+
 RULES = [
     *promises.ALL,
-    a_task_that_cannot_start_returns_to_its_tool,
-    a_failed_handoff_is_reported_and_closes_the_session,
-    a_close_that_stock_does_not_end_is_ended,
     words_of_a_handoff_reach_the_history,
     a_task_borrows_its_parents_toolset,
     a_failed_start_is_released,
+    a_task_that_cannot_start_returns_to_its_tool,
+    a_failed_handoff_is_reported_and_closes_the_session,
+    a_close_that_stock_does_not_end_is_ended,
+    a_close_during_a_handoff_does_not_repeat_on_exit,
+    what_stock_leaves_open_is_released,
 ]

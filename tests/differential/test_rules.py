@@ -17,7 +17,7 @@ HARMS = [
     ("words after drain()", Entry(4, *WORDS)),
     ("the next agent cannot start", Entry(9, *WORDS)),
     ("the next agent cannot start", Entry(9, "effects", "on_enter first", "begins")),
-    ("the next agent cannot start", Entry(9, "effects", "on_exit first", "begins")),
+    ("the next agent cannot start", Entry(9, "script", "a hook runs again", "on_exit first")),
     ("the next agent cannot start", Entry(9, "room", "error", f"handoff_error {SECRET}")),
     ("the PIN task cannot start", Entry(9, "llm", "request", "user: withdraw")),
     ("the consent task cannot start", Entry(9, "effects", "tool pay", "begins")),
