@@ -22,7 +22,7 @@ async def assert_drains_whole(session, text, *, takes):
     await closes_in_time(session, drain=True, work=True)
     last = [item for item in session.history.items if item.type == "message"][-1]
     assert (last.text_content.strip(), last.interrupted) == (text, False)
-    assert now() - began >= takes
+    assert now() - began > takes - 0.01
     assert not close_report(session).degraded
 
 

@@ -9,7 +9,7 @@ def test_nothing_piles_up():
     program = (
         "import growth, json, logging; logging.disable();"
         "measures = growth.many_sessions, growth.many_turns, growth.forced_closes,"
-        "growth.late_closes;"
+        "growth.slow_closes;"
         "print(json.dumps([measure(30) for measure in measures]))"
     )
     result = python("-c", program, cwd=ROOT / "benchmarks")

@@ -58,14 +58,8 @@ async def test_a_tool_whose_task_was_replaced(faults, caplog, completes):
     await ends_within(3, session.aclose())
     await settle(200)
     assert (len(closes), faults.visits("woken"), our_logs(caplog)) == (1, woken, [])
+    assert faults.visits("bank.close") == 0
     assert (report := close_report(session)) is None or report.complete
-
-
-@pytest.mark.regression
-async def test_its_agents_toolsets_are_still_released(faults):
-    session = await escalated(faults, completes=False)
-    await ends_within(3, session.aclose())
-    assert (faults.visits("bank.close"), faults.still_open) == (1, [])
 
 
 async def test_its_job_ends_promptly():

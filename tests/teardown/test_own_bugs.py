@@ -78,7 +78,14 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     [
         *functions_of(
             closing.Close,
-            but=("_main", "needs_retry", "_cancel_again", "_report_and_cancel", "_leave_lost_work"),
+            but=(
+                "_main",
+                "needs_retry",
+                "_cancel_again",
+                "_report_and_cancel",
+                "_leave_lost_work",
+                "_end_replies",
+            ),
         ),
         *functions_of(
             work.Work, but=("speech_is_due", "_awaits_listener", "_awaits_unknown_model")

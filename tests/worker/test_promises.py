@@ -189,6 +189,15 @@ async def test_a_70_s_tool_finishes_although_the_room_ends_after_20(faults):
     assert not close_report(running.session).degraded
 
 
+async def test_a_job_does_not_repeat_a_toolsets_close_that_failed(faults):
+    faults.fail("agent_tools.close")
+    running = await Job(faults).start()
+    await running.session.aclose()
+    running.ask_to_end()
+    await running.ends()
+    assert faults.visits("agent_tools.close") == 1
+
+
 async def test_a_job_in_a_hurry_cancels_a_tool_within_80_percent_of_its_time(faults):
     cancelled = note_cancellation(faults, "agent.tool")
     running = await Job(faults).start()

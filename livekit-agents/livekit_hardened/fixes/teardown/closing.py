@@ -19,7 +19,6 @@ from .releases import leave_to_application, release_if_due, releasing, watch_own
 from .steps import close_span, contained, upstream_step
 from .streams import silence_streams
 from .timing import Actions, Timing
-from .work import Work
 
 
 class Request(NamedTuple):
@@ -55,8 +54,10 @@ class Close:
         recorded.set()
         call.begin_close(closer, self._report)
 
-    def needs_retry(self) -> bool:
-        return any(step.pending for step in self._call.ledger.steps)
+    def needs_retry(self, reason: CloseReason) -> bool:
+        """Only if the application asks: a release may have side effects."""
+        asked = reason is CloseReason.USER_INITIATED
+        return asked and any(step.pending for step in self._call.ledger.steps)
 
     async def _main(self, recorded: asyncio.Event, is_retry: bool) -> None:
         await recorded.wait()  # waits only under an eager task factory
@@ -130,14 +131,10 @@ class Close:
         call = self._call
         if not (lost := call.tasks.alive(Role.WORK)):
             return
-        running = Work(call, drains=False).running()
-        agents = {task: activities.agent_of(task) for task in lost}
+        agents = [activities.agent_of(task) for task in lost]
         for activity in call.open_activities():
-            if own := [task for task in lost if agents[task] is activity.agent]:
+            if any(agent is activity.agent for agent in agents):  # it may yet need its toolsets
                 call.forget_activity(activity)
-                if not any(task in running for task in own):
-                    for step in resources.watch_activity(call, activity):
-                        release_if_due(call, step)
         for task in call.tasks.alive(Role.WORK, Role.RELAY, Role.SPEECH):  # and their replies
             leave_to_application(call, task)
 

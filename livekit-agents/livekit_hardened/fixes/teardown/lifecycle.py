@@ -60,7 +60,7 @@ async def _aclose_impl(
             if not call.ledger.close_has_begun:
                 request = Request(reason, kwargs.get("drain", False), kwargs.get("error"))
                 _close.set(call, Close(call, upstream, request)).begin()
-            elif call.closer is None and (close := _close.get(call)) and close.needs_retry():
+            elif call.closer is None and (close := _close.get(call)) and close.needs_retry(reason):
                 close.begin()
             break
     if not call.ledger.close_has_begun:  # upstream's close is better than none

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,7 +66,8 @@ class RunningTool:
         first, updates = self._context.function_call, self._context._updates
         if updates and not any(call.call_id == first.call_id + _FINAL for call, _ in updates):
             ids = {"call_id": first.call_id + _FINAL, "id": first.id + _FINAL}
-            _write(self._histories(), first.model_copy(update=ids), ToolError(UNKNOWN))
+            final = first.model_copy(update={**ids, "created_at": time.time()})
+            _write(self._histories(), final, ToolError(UNKNOWN))
             if not self._task.done():
                 self._task.add_done_callback(self._withdraw_final)
 
@@ -87,7 +89,7 @@ def _write(histories: list[llm.ChatContext], call: llm.FunctionCall, result: obj
         fnc_call=call, output=None if error else result, exception=error
     )
     if (output := made.fnc_call_out) is not None:  # older releases give some tools none
-        output.id = f"{call.id}_output"
+        output.id, output.created_at = f"{call.id}_output", call.created_at  # next to its call
         for history in histories:
             _insert(history, call, output)
 
