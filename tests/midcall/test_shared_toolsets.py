@@ -12,7 +12,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
 from livekit_hardened import close_report
-from midcall.turns import Clerk, Errand, awaiting, outputs, said, say
+from midcall.turns import Clerk, Errand, awaiting, clash, outputs, said, say, tool
 from support import ROOT, reached, settle
 
 
@@ -74,6 +74,54 @@ async def test_a_hang_up_inside_the_task_closes_each_once(faults, drain):
     await settle(30)
     assert uses(faults) == uses(faults, "own") == (1, 1)
     assert close_report(session).complete
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+@pytest.mark.parametrize("drain", [False, True])
+@pytest.mark.parametrize("fate", ["starts", "cannot start", "is given up", "raises", "is replaced"])
+async def test_set_ups_and_closes_pair_up_whatever_becomes_of_the_task(
+    faults, fate, drain, in_hook
+):
+    async def ask():
+        if fate == "is given up":
+            asyncio.get_running_loop().call_later(1, asyncio.current_task().cancel)
+        await task
+
+    shared, own = fakes.Toolset(faults), fakes.Toolset(faults, name="own")
+    task = Errand(faults, "task", tools=[shared, own, *(clash() if fate == "cannot start" else ())])
+    faults.delay("own.setup", 2)
+    faults.fail("task.on_enter", times=int(fate == "raises"))
+    faults.call("a.on_enter", ask, times=int(in_hook))
+    session = fakes.offline_session(faults, [ToolCall("errand")])
+    await session.start(Clerk(faults, "a", tools=[shared, tool("errand", ask)]))
+    if not in_hook:
+        session.generate_reply()
+    await reached(faults, "own.setup")
+    if fate == "is replaced":
+        await settle(5)
+        session.update_agent(Clerk(faults, "b", tools=[shared]))
+    await settle(0.5)
+    session.shutdown(drain=drain)
+    await settle(200)
+    set_ups, closes = uses(faults)
+    assert closes == 1 if set_ups == 1 else closes <= set_ups  # stock may leave one open
+
+
+async def test_nothing_accumulates_on_a_toolset_that_overlapping_sessions_share(faults):
+    shared = fakes.Toolset(faults)
+    faults.delay("toolset.setup", 1.5)
+
+    async def call():
+        async with fakes.offline_session(faults) as session:
+            await session.start(Clerk(faults, "a", tools=[shared]))
+
+    running = []
+    for _ in range(8):
+        running.append(asyncio.create_task(call()))
+        await settle()
+    await asyncio.gather(*running)
+    assert uses(faults) == (8, 8)
+    assert not {"setup", "aclose"} & set(vars(shared))
 
 
 @pytest.mark.regression

@@ -8,10 +8,9 @@ Affects: every supported release.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from livekit.agents import Agent, AgentSession, AgentTask, llm
@@ -19,13 +18,23 @@ from livekit.agents.llm.async_toolset import AsyncToolset
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ...patching import Original, Patch, attached, log_own_error
+from .intercepting import intercepting
 
 _Objects = dict[int, Any]
 """By `id`, since a toolset may be unhashable."""
 
-_open = attached("toolsets", lambda _: dict[AgentActivity, _Objects]())
-"""A session's open activities, oldest first, each with the toolsets known to be set up."""
-_interception: ContextVar[object] = ContextVar("intercepting", default=None)
+
+@dataclass
+class _Holding:
+    """What is known of an open activity's toolsets, by `id`."""
+
+    set_up: set[int] = field(default_factory=set)
+    closed: set[int] = field(default_factory=set)
+    """By another activity, which could not count on this one being closed after it."""
+
+
+_open = attached("toolsets", lambda _: dict[AgentActivity, _Holding]())
+"""A session's open activities, oldest first."""
 
 
 def _within(tools: Iterable[object]) -> _Objects:
@@ -44,49 +53,23 @@ def _closed_by(activity: AgentActivity) -> _Objects:
     return _within([*activity._mcp_tools, *activity.agent.tools])
 
 
-@contextlib.contextmanager
-def _intercepting(
-    targets: Iterable[object], method: str, wrapper: Callable[..., Awaitable[object]]
-) -> Iterator[None]:
-    """Send plain calls of `method` to `wrapper(original, target)`, if this block makes them."""
-    this_block = object()
-
-    def call(target: object, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or _interception.get() is not this_block:
-            return original(*args, **kwargs)
-        return wrapper(original, target)
-
-    def restore(target: object, own: object) -> None:
-        vars(target).pop(method, None)
-        if own is not None:
-            vars(target)[method] = own
-
-    with contextlib.ExitStack() as undo:
-        undo.callback(_interception.set, _interception.get())
-        _interception.set(this_block)
-        for target in targets:
-            undo.callback(restore, target, vars(target).get(method))
-            vars(target)[method] = functools.partial(call, target, getattr(target, method))
-        yield
-
-
 async def _set_up(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     """A toolset that counts its users would never close if it had two set-ups and one close."""
     open_now = _open(self.session)
     lent: set[int] = set()
-    ready = open_now[self] = {}
+    holding = open_now[self] = _Holding()
 
     async def set_up_once(set_up: Original, toolset: object) -> object:
         result = toolset if id(toolset) in lent else await set_up()
-        ready[id(toolset)] = toolset
+        holding.set_up.add(id(toolset))
         return result
 
     with contextlib.ExitStack() as stack:
         try:
-            for holder, set_up_by_holder in open_now.items():
-                lent |= set_up_by_holder.keys() & _closed_by(holder).keys()
+            for holder, held in open_now.items():
+                lent |= (held.set_up - held.closed) & _closed_by(holder).keys()
             own = [t for t in _within(self.agent.tools).values() if isinstance(t, llm.Toolset)]
-            stack.enter_context(_intercepting(own, "setup", set_up_once))
+            stack.enter_context(intercepting(own, "setup", set_up_once))
         except Exception:
             log_own_error("listing an agent's toolsets")
         return await original(self, *args, **kwargs)
@@ -102,9 +85,9 @@ def _outlives(other: AgentActivity, activity: AgentActivity) -> bool:
 
 def _hand_over(activity: AgentActivity) -> list[object]:
     """Returns what the activity must leave open, having given it to the newest other holder."""
-    session, closing, kept = activity.session, _closed_by(activity), []
+    session, closing = activity.session, _closed_by(activity)
     open_now = _open(session)
-    open_now.pop(activity, None)
+    kept = [closing.pop(key) for key in open_now.pop(activity, _Holding()).closed & closing.keys()]
     for holder in reversed(open_now):
         if not _outlives(holder, activity):
             continue
@@ -113,18 +96,20 @@ def _hand_over(activity: AgentActivity) -> list[object]:
             kept.append(shared := closing.pop(key))
             if isinstance(shared, AsyncToolset):  # or late results would go to a closed agent
                 shared._attach_activity(activity=holder if key in own else None, session=session)
+    for held in open_now.values():
+        held.closed |= closing.keys() & held.set_up
     return kept
 
 
 async def _leave_open(*_: object) -> None:
-    """Another agent is using it."""
+    """Another agent is using it, or has closed it."""
 
 
 async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         try:
             if kept := _hand_over(self):
-                stack.enter_context(_intercepting(kept, "aclose", _leave_open))
+                stack.enter_context(intercepting(kept, "aclose", _leave_open))
         except Exception:
             log_own_error("listing an agent's toolsets")
         return await original(self, *args, **kwargs)
