@@ -1,4 +1,5 @@
 import asyncio
+import functools
 
 import pytest
 from livekit import rtc
@@ -86,13 +87,63 @@ async def test_a_subclass_that_overrides_emit_is_covered(faults):
     assert line.answered == ["hello"]
 
 
-async def test_an_emit_inside_a_handler_raises_to_that_handler(faults):
+def by_name(emit):
+    def traced(self, event, arg):
+        return emit(self, event, arg)
+
+    return traced
+
+
+def through_helpers(emit):
+    def in_span(call):
+        return call()
+
+    @functools.wraps(emit)
+    def wrapper(*args, **kwargs):
+        return in_span(lambda: emit(*args, **kwargs))
+
+    return wrapper
+
+
+@regression
+@pytest.mark.parametrize("tracer", [by_name, through_helpers])
+@pytest.mark.parametrize("owner", [AgentSession, rtc.EventEmitter])
+@pytest.mark.parametrize(
+    "event", ["user_input_transcribed", "agent_state_changed", "conversation_item_added"]
+)
+async def test_a_tracer_around_emit_changes_nothing(
+    faults, caplog, monkeypatch, tracer, owner, event
+):
+    monkeypatch.setattr(owner, "emit", tracer(owner.emit))
+    line = await Line(faults).start()
+    line.session.on(event, len)
+    await line.say("hello")
+    assert (line.answered, restarts(caplog)) == (["hello"], [])
+    with pytest.raises(TypeError):
+        line.session.emit(event, 1)
+
+
+async def test_the_applications_emit_in_a_hook_still_raises(faults):
+    class Emitting(Agent):
+        async def on_user_turn_completed(self, turn_ctx, new_message):
+            with pytest.raises(TypeError):
+                self.session.emit("mine", 1)
+            await faults.at("raised")
+
+    line = await Line(faults).start(Emitting(instructions=""))
+    line.session.on("mine", len)
+    await line.say("hello")
+    assert faults.visits("raised") == 1
+
+
+@pytest.mark.parametrize("event", ["x", "user_input_transcribed"])
+async def test_an_emit_inside_a_handler_raises_to_that_handler(faults, event):
     line, mine, caught = await Line(faults).start(), rtc.EventEmitter(), []
-    mine.on("x", len)
+    mine.on(event, len)
 
     def handler():
         try:
-            mine.emit("x", 1)
+            mine.emit(event, 1)
         except TypeError as error:
             caught.append(error)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,11 +31,22 @@ def _is_emit_of(emitter: object, frame: FrameType) -> bool:
     return frame.f_code.co_name == "emit" and frame.f_locals.get("self") is emitter
 
 
-def _application_emitted(emitter: object, frame: FrameType | None) -> bool:
-    """Looks past our wrappers, and past any subclass's `emit`."""
-    while frame and (_package(frame) == "livekit_hardened" or _is_emit_of(emitter, frame)):
+def _callers(emitter: object, ours: FrameType) -> Iterator[FrameType]:
+    """Without our wrappers or a subclass's `emit`, and only as far as the nearest handler."""
+    frame = ours.f_back
+    while frame and frame.f_code is not ours.f_code:
+        if _package(frame) != "livekit_hardened" and not _is_emit_of(emitter, frame):
+            yield frame
         frame = frame.f_back
-    return frame is not None and _package(frame) not in _NOT_THE_APPLICATION
+
+
+def _livekit_emitted(emitter: object, event: object, ours: FrameType) -> bool:
+    """A tracer's frames may come between, so then LiveKit's code must itself name the event."""
+    for depth, frame in enumerate(_callers(emitter, ours)):
+        if _package(frame) in _NOT_THE_APPLICATION:
+            code = frame.f_code
+            return depth == 0 or ("emit" in code.co_names and event in code.co_consts)
+    return False
 
 
 def _goes_in_close_report(emitter: object, event: object) -> bool:
@@ -49,7 +61,8 @@ def _surviving_handlers(original: Original) -> Original:
                 return original(self, event, args[0])
             return original(self, event, *args, **kwargs)
         except (TypeError, asyncio.CancelledError):  # nothing here waits, so it cancels no task
-            if _application_emitted(self, sys._getframe()) or _goes_in_close_report(self, event):
+            is_livekits = _livekit_emitted(self, event, sys._getframe())
+            if not is_livekits or _goes_in_close_report(self, event):
                 raise
             logger.exception("a handler of the %r event failed; carrying on", event)
             return None
