@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from livekit.agents import StopResponse
+from livekit.agents import StopResponse, llm
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
 from midcall.turns import Clerk, Pipeline, Realtime, assert_answers, outputs, returning, said, tool
-from support import before, ends_within, events, reached, settle
+from support import before, ends_within, events, our_logs, reached, settle
 
 both = pytest.mark.parametrize("kind", [Pipeline, Realtime])
 
@@ -33,7 +33,7 @@ def transfers(faults):
 
 @pytest.mark.regression
 @both
-async def test_told_of_two_handoffs_the_model_can_choose_one(faults, kind):
+async def test_a_model_that_replies_to_its_other_tools_is_told_of_two_handoffs(faults, kind):
     replies = [[ToolCall("sales"), ToolCall("billing"), ToolCall("other")], [ToolCall("sales")]]
     tools = [*transfers(faults), returning("other", "fine", after=1)]
     session = await call(faults, kind, replies, tools)
@@ -49,13 +49,41 @@ async def test_told_of_two_handoffs_the_model_can_choose_one(faults, kind):
 
 @pytest.mark.regression
 @both
-async def test_a_model_that_always_asks_for_two_handoffs_is_stopped(faults, kind):
+async def test_no_tool_runs_again_in_a_reply_that_stock_would_not_ask_for(faults, kind):
+    async def transfer():
+        await faults.at("ticket")
+        return Clerk(faults, "next")
+
     replies = itertools.repeat([ToolCall("sales"), ToolCall("billing")])
-    tools = [returning(name, Clerk(faults, name)) for name in ("sales", "billing")]
-    session = await call(faults, kind, replies, tools)
+    session = await call(faults, kind, replies, [tool(n, transfer) for n in ("sales", "billing")])
     await reply(session)
-    assert 1 < faults.visits("model.reply") <= session.options.max_tool_steps + 3
+    assert (faults.visits("model.reply"), faults.visits("ticket")) == (3, 2)
     await session.aclose()
+
+
+@both
+@pytest.mark.skipif(not before("1.7.0"), reason="stock asks for the reply itself")
+async def test_nor_does_one_whose_result_could_not_be_used(faults, kind):
+    async def charge():
+        await faults.at("charge")
+        return object()
+
+    session = await call(faults, kind, [[ToolCall("charge")]] * 2, [tool("charge", charge)])
+    await reply(session)
+    assert faults.visits("charge") == 1
+    await session.aclose()
+
+
+@both
+@pytest.mark.parametrize("interrupted", [False, True])
+async def test_a_call_that_never_ran_is_in_no_event_and_no_speech(faults, kind, interrupted):
+    session = await call(faults, kind, [["word " * 50, ToolCall("charge")]], [tool("charge")])
+    executed = events(session, "function_tools_executed")
+    speech = session.generate_reply(tool_choice="none")
+    await settle()
+    await (session.interrupt() if interrupted else speech)
+    await session.aclose()
+    assert (executed, [item.type for item in speech.chat_items]) == ([], ["message"])
 
 
 @pytest.mark.regression
@@ -158,9 +186,32 @@ async def test_a_realtime_model_gets_the_results_of_a_reply_that_was_interrupted
 async def test_a_realtime_call_that_is_interrupted_before_it_runs_gets_an_output(faults):
     charge = tool("charge", lambda: faults.at("charge"))
     session = await call(faults, Realtime, [[ToolCall("charge")]], [charge])
+    model = await interrupt_a_waiting_reply(faults, session)
+    assert [output.is_error for output in outputs(model.chat_ctx)] == [True]
+    assert (faults.visits("charge"), faults.visits("model.reply")) == (0, 1)
+    await session.aclose()
+
+
+@pytest.mark.regression
+@pytest.mark.skipif(before("1.7.1"), reason="a reply's calls are not read while it waits")
+async def test_a_providers_error_text_is_only_in_the_log_records_exception(faults, caplog):
+    async def refuse(chat_ctx):
+        raise error
+
+    error = llm.RealtimeError("cannot add: my card is 4242")
+    session = await call(faults, Realtime, [[ToolCall("charge")]], [tool("charge")])
+    model = await interrupt_a_waiting_reply(faults, session, update_chat_ctx=refuse)
+    logged = [(record.getMessage(), record.exc_info) for record in our_logs(caplog)]
+    assert [("4242" in text, info and info[1]) for text, info in logged] == [(False, error)]
+    assert outputs(model.chat_ctx) == []
+    await session.aclose()
+
+
+async def interrupt_a_waiting_reply(faults, session, **methods):
+    """One that the provider began by itself, and that waits behind other speech."""
     session.say("hold on", audio=held(faults))
-    # A reply that the provider began by itself, and that waits behind the other speech.
     model = session.llm.sessions[0]
+    vars(model).update(methods)
     generation = await model.generate_reply()
     generation.user_initiated = False
     model.emit("generation_created", generation)
@@ -168,10 +219,7 @@ async def test_a_realtime_call_that_is_interrupted_before_it_runs_gets_an_output
     await settle()
     await session.interrupt()
     await settle()
-
-    assert [output.is_error for output in outputs(model.chat_ctx)] == [True]
-    assert (faults.visits("charge"), faults.visits("model.reply")) == (0, 1)
-    await session.aclose()
+    return model
 
 
 async def held(faults):

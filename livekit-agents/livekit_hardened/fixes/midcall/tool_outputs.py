@@ -2,8 +2,8 @@
 call under `tool_choice="none"`, and the calls of a realtime reply that is interrupted. Before 1.7.0
 so is an invalid result, and before 1.8.3 a handoff if another tool finishes after it.
 
-Guarantee: each gets a true output, and a caller who is owed a reply gets one.
-Affects: every supported release.
+Guarantee: each gets a true output, and a caller who is owed a reply gets one. No tool runs in a
+reply that stock would not have asked for. Affects: every supported release.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import contextlib
 import copy
 import itertools
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
 from livekit.agents import Agent, AgentSession, ToolError, llm
@@ -25,12 +26,14 @@ from ...seams import upstream_is_at_least
 from ...settings import logger
 
 NOT_ALLOWED = "This tool did not run: no tool may be called in this reply. Answer without tools."
-TWO_HANDOFFS = "No handoff happened: more than one was asked for at once. Choose one."
+TWO_HANDOFFS = "No handoff happened: more than one was asked for at once. Ask the user which."
 INVALID = "This tool ran, but its result could not be used."
 INTERRUPTED = "This tool did not run: the reply was interrupted."
 HANDOFF_INTERRUPTED = "No handoff happened: the reply was interrupted."
 
-# Both on a speech.
+# All on a speech.
+_words_only = Slot[bool]("words_only")
+"""Only we asked for its next reply, in which the model might call again a tool that has run."""
 _asked_again = Slot[bool]("asked_again")
 _ran = Slot[list[ToolExecutionOutput]]("ran")
 """The results of a realtime reply's tools, until that reply has ended."""
@@ -40,9 +43,16 @@ def _error(call: llm.FunctionCall, text: str) -> ToolExecutionOutput:
     return generation.make_tool_output(fnc_call=call, output=None, exception=ToolError(text))
 
 
+def _reply_flag(result: ToolExecutionOutput) -> Any:
+    return result.fnc_call_out if upstream_is_at_least("1.7.0") else result
+
+
 def _ask_for_reply(result: ToolExecutionOutput, wanted: bool) -> None:
-    holder: Any = result.fnc_call_out if upstream_is_at_least("1.7.0") else result
-    holder.reply_required = wanted
+    _reply_flag(result).reply_required = wanted
+
+
+def _wants_reply(results: list[ToolExecutionOutput]) -> bool:
+    return any(result.fnc_call_out and _reply_flag(result).reply_required for result in results)
 
 
 def _turn_into_error(result: ToolExecutionOutput, text: str) -> None:
@@ -86,13 +96,42 @@ def _amend(results: list[ToolExecutionOutput], *, may_reply: bool) -> None:
             results.sort(key=lambda result: result.agent_task is not None)
 
 
-def _can_refuse(session: AgentSession[Any], speech: SpeechHandle, call: llm.FunctionCall) -> bool:
-    """An agent that is leaving owes no reply, and providers reject a second output for one id."""
+def _refuse(
+    session: AgentSession[Any],
+    speech: SpeechHandle,
+    asked: llm.FunctionCall,
+    results: list[ToolExecutionOutput],
+) -> None:
+    """Only the model is told: the call is no item of the speech, nor of a `session.run()`."""
     activity = session._activity
     if activity is None or activity.scheduling_paused or activity._new_turns_blocked:
-        return False
+        return  # an agent that is leaving owes no reply
     items = (*activity.agent._chat_ctx.items, *speech.chat_items)
-    return not any(i.type == "function_call_output" and i.call_id == call.call_id for i in items)
+    answered = {item.call_id for item in items if item.type == "function_call_output"}
+    if asked.call_id in answered | {result.fnc_call.call_id for result in results}:
+        return  # providers reject a second output
+    _drop_broken_arguments(asked)
+    asked.created_at = time.time()
+    if activity._rt_session is not None:  # upstream records a realtime call as it starts
+        for context in (activity.agent._chat_ctx, session.history):
+            context._upsert_item(asked)
+    _ask_for_reply(refusal := _error(asked, NOT_ALLOWED), False)
+    results.append(refusal)
+
+
+def _without_refusals(original: Original) -> Original:
+    """In a reply that may call no tool every output is a refusal, and nothing was executed."""
+
+    def emit(self: AgentSession[Any], event: str, arg: Any, *args: Any, **kwargs: Any) -> Any:
+        if event == "function_tools_executed":
+            outputs = getattr(arg, "function_call_outputs", None)
+            if outputs and all(output and output.output == NOT_ALLOWED for output in outputs):
+                return None
+        if args or kwargs:
+            return original(self, event, arg, *args, **kwargs)
+        return original(self, event, arg)
+
+    return emit
 
 
 def _drop_broken_arguments(refused: llm.FunctionCall) -> None:
@@ -110,24 +149,18 @@ async def _execute_tools(
     speech_handle: SpeechHandle,
     tool_choice: object,
     function_stream: AsyncIterable[llm.FunctionCall],
-    tool_execution_started_cb: Callable[[llm.FunctionCall], object],
-    tool_execution_completed_cb: Callable[[ToolExecutionOutput], object],
     tool_output: _ToolOutput,
     **kwargs: Any,
 ) -> None:
     results, said_before = tool_output.output, len(speech_handle.chat_items)
+    if _words_only.get(speech_handle):
+        tool_choice = "none"
 
     async def refusing() -> AsyncIterator[llm.FunctionCall]:
         async for call in function_stream:
             yield call  # upstream logs it, and runs nothing
             try:
-                if not _can_refuse(session, speech_handle, call):
-                    continue
-                _drop_broken_arguments(call)
-                tool_execution_started_cb(call)
-                _ask_for_reply(refusal := _error(call, NOT_ALLOWED), False)
-                tool_execution_completed_cb(refusal)
-                results.append(refusal)
+                _refuse(session, speech_handle, call, results)
             except Exception:
                 log_own_error("refusing a tool call")
 
@@ -137,8 +170,6 @@ async def _execute_tools(
         speech_handle=speech_handle,
         tool_choice=tool_choice,
         function_stream=refusing() if tool_choice == "none" else function_stream,
-        tool_execution_started_cb=tool_execution_started_cb,
-        tool_execution_completed_cb=tool_execution_completed_cb,
         tool_output=tool_output,
         **kwargs,
     )
@@ -148,8 +179,10 @@ async def _execute_tools(
         await _reply_if_silent(session, speech_handle, results[-1], said_before)
     elif results:
         try:
+            stock_replies = _wants_reply(results)
             # Before 1.8.6 nothing else limits a realtime model's steps.
             _amend(results, may_reply=speech_handle.num_steps <= session.options.max_tool_steps + 1)
+            _words_only.set(speech_handle, _wants_reply(results) and not stock_replies)
         except Exception:
             log_own_error("amending tool outputs")
 
@@ -191,8 +224,8 @@ async def _realtime_generation(
     if calls and speech_handle.interrupted and not self.session._closing:
         try:
             await _answer_interrupted(self, calls, ran)
-        except llm.RealtimeError as error:
-            logger.warning("could not send the outputs of interrupted tool calls: %s", error)
+        except llm.RealtimeError:
+            logger.warning("could not send the outputs of interrupted tool calls", exc_info=True)
         except Exception:
             log_own_error("answering interrupted tool calls")
 
@@ -259,5 +292,7 @@ def plan(patch: Patch) -> None:
     patch.uses(generation, "perform_tool_executions", "_execute_tools_task")
     ignoring = "received a tool call with tool_choice set to 'none', ignoring"
     patch.uses(generation, "_execute_tools_task", ignoring)
+    patch.uses(AgentActivity, None, "function_tools_executed")
+    patch.decorate(AgentSession, "emit", _without_refusals)
     patch.wrap(generation, "_execute_tools_task", _execute_tools, bare=True)
     patch.wrap(AgentActivity, "_realtime_generation_task", _realtime_generation, bare=True)
