@@ -152,7 +152,9 @@ def many_restarts(times=3000, peak_of=24):
                     streams[0]._task.cancel()  # it ends without an error
                 else:
                     faults.call(point, fail, times=1)
-                    session.input.audio._frames.put_nowait(tone(level=0))
+                for level in (1000, 0, 1000, 0):  # a stream is reopened when there is sound
+                    session.input.audio._frames.put_nowait(tone(level=level))
+                    await asyncio.sleep(0.2)
                 await asyncio.sleep(11)
                 faults.recover()
 

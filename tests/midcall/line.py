@@ -32,6 +32,17 @@ class Line:
             self.microphone._frames.put_nowait(tone(level=0))
             await settle(0.5)
 
+    async def make_noise(self, seconds):
+        """Sounds that are no words."""
+        for _ in range(seconds):
+            self.microphone._frames.put_nowait(tone())
+            await self.stay_quiet(1)
+
+    @property
+    def fatal(self):
+        """The labels of the unrecoverable errors."""
+        return [event.error.label for event in self.errors if not event.error.recoverable]
+
     @property
     def answered(self):
         """What the caller said that a reply followed."""

@@ -118,6 +118,7 @@ async def test_a_source_that_refuses_every_frame_closes_the_session(faults, room
     await reached(faults, "source")
     assert await within(6, lambda: line.closes)
     assert (line.closes[0].error.type, faults.visits("source")) == ("tts_error", 21)
+    assert [event.source for event in line.errors] == [line.session.tts]
 
 
 async def test_a_frame_that_cannot_be_processed_costs_only_itself(faults, room):
@@ -131,14 +132,14 @@ async def test_a_frame_that_cannot_be_processed_costs_only_itself(faults, room):
     assert line.answered == ["hello"]
 
 
-async def test_a_track_that_can_never_be_processed_closes_the_session(faults, room):
+async def test_a_track_that_can_never_be_processed_is_reported(faults, room):
     line = await joined(faults, room)
     faults.fail("gain", RuntimeError())
     for _ in range(20):
         room.track.say("hello")
     await reached(faults, "gain")
     await asyncio.sleep(10)
-    assert [event.error.label for event in line.closes] == ["room_input"]
+    assert (line.fatal, line.closes) == (["room_input"], [])
 
 
 async def test_the_callers_transcript_is_published_after_an_error(faults, room, monkeypatch):

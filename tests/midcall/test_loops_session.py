@@ -31,7 +31,7 @@ async def test_a_restart_is_logged_and_counted_once(faults, caplog, monkeypatch)
     line = await Line(faults).start()
     faults.fail("vad.frame", ValueError(), times=1)
     await line.say("hello")
-    await line.stay_quiet(1)
+    await line.make_noise(1)
     assert restarts(caplog) == ["the vad loop failed with ValueError; restarting it in 0.1 s"]
     assert [r[1:] for r in counted if r[0] is metrics.LOOP_RESTARTS] == [(1, {"loop": "vad"})]
 
@@ -67,14 +67,14 @@ async def test_speech_from_before_a_restart_does_not_interrupt_its_own_answer(fa
     line = await Line(faults).start()
     faults.fail("vad.frame", ValueError(), times=2)
     for _ in range(2):
-        line.microphone._frames.put_nowait(tone(level=0))
+        line.microphone._frames.put_nowait(tone())
         await settle(0.2)
     states = events(line.session, "user_state_changed")
     line.microphone.say("hello")
     for _ in range(30):
         line.microphone._frames.put_nowait(tone(level=0))
         await settle(0.1)
-    assert (faults.opened["vad"], states, line.answered) == (3, [], ["hello"])
+    assert (faults.visits("vad.close"), states, line.answered) == (2, [], ["hello"])
 
 
 @regression
@@ -97,12 +97,12 @@ async def test_a_call_that_has_an_stt_goes_on_without_its_vad(faults):
 
 
 @regression
-async def test_a_call_that_has_only_its_vad_closes_without_it(faults):
+async def test_a_call_that_has_only_its_vad_is_told_when_that_keeps_failing(faults):
     faults.fail("vad.frame", ValueError())
     line = await realtime_line(faults).start()
     for _ in range(8):
         await line.say("hello")
-    assert [(event.reason.value, event.error.label) for event in line.closes] == [("error", "vad")]
+    assert (line.fatal, [event.source for event in line.errors]) == (["vad"], [line.session.llm])
 
 
 @regression
@@ -142,12 +142,13 @@ async def test_an_input_that_has_ended_is_left_alone(faults, caplog):
 
 
 @regression
-async def test_an_input_that_is_dead_closes_the_session_after_the_reply(faults):
+async def test_an_input_that_is_dead_is_reported_and_then_left_alone(faults, caplog):
     line = Line(faults, ["word " * 80])
     line.session.input.audio = File(error := OSError())
     await line.start()
-    await settle(100)
-    assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", error)]
+    await settle(300)
+    assert ([event.error.error for event in line.errors], line.closes) == ([error], [])
+    assert len(restarts(caplog)) == 3
     assert not line.session.history.items[-1].interrupted
     assert line.answered == ["hello"]
 

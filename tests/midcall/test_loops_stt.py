@@ -97,7 +97,7 @@ async def test_timestamps_allow_for_the_audio_that_was_kept(faults, monkeypatch)
     for tick in range(100):
         if tick in (50, 55):  # the second restart comes 2 s later
             line.session.stt.hang_up()
-        line.microphone._frames.put_nowait(tone(level=0))
+        line.microphone._frames.put_nowait(tone(level=1))
         await settle(0.1)
     began_after = line.session.stt.newest.start_time_offset - first.start_time_offset
     assert began_after == pytest.approx(5.5, abs=0.25)
@@ -171,54 +171,58 @@ async def test_a_stream_that_is_passed_to_the_next_agent_is_reopened(faults, han
 
 
 @regression
-async def test_a_stream_that_cannot_be_opened_closes_the_session(faults, caplog):
-    faults.fail("stt.open", error := ValueError("no such model"))
-    line, began = await Line(faults).start(), now() - 1
-    line.session.on("close", lambda: times.append(now() - began))
-    times = []
-    await line.stay_quiet(60)
-    assert [(event.reason.value, event.error.error) for event in line.closes] == [("error", error)]
-    assert [(event.error.label, event.error.recoverable) for event in line.errors] == [
-        ("stt", False)
+async def test_a_stream_that_cannot_be_opened_is_reported_once_and_tried_now_and_then(faults):
+    faults.fail("stt.open", error := ValueError("wss://stt?key=hunter2"))
+    line, began, times = await Line(faults).start(), now() - 1, []
+    line.session.on("error", lambda: times.append(now() - began))
+    await line.make_noise(100)
+    assert [(event.source, event.error.error) for event in line.errors] == [
+        (line.session.stt, error)
     ]
-    assert times == [pytest.approx(23, abs=0.1)]
-    assert len(restarts(caplog)) == faults.visits("stt.open") == 6
+    assert (line.fatal, times) == (["stt"], [pytest.approx(23, abs=0.1)])
+    assert "hunter2" not in str(line.errors[0].error)  # which upstream sends to the room
+    assert faults.visits("stt.open") == 8
+
+    faults.recover()
+    await line.make_noise(30)
+    await line.say("hello")
+    assert (line.answered, line.closes) == (["hello"], [])
 
 
 @regression
 @tolerates_errors
 @pytest.mark.parametrize("then", [ConnectionResetError(), APIConnectionError(retryable=False)])
-async def test_a_stream_that_keeps_failing_closes_the_session(faults, then):
+async def test_a_stream_that_keeps_failing_is_reported(faults, then):
     """The errors of the attempts between the first and the last are recoverable."""
     faults.fail("stt.connect", ConnectionResetError())
     line = await Line(faults).start()
     faults.fail("stt.connect", then)
-    await line.stay_quiet(60)
-    closes = [(event.reason.value, type(event.error.error)) for event in line.closes]
-    assert closes == [("error", type(then))]
+    await line.make_noise(40)
+    assert (len(line.fatal), line.closes) == (2, [])
+    assert type(line.errors[-1].error.error) is type(then)
     first, *between, last = [event.error.recoverable for event in line.errors]
     assert (first, set(between), last) == (False, {True}, False)
     assert faults.opened["stt"] == 6  # older releases also retry within each, whatever the error
 
 
 @regression
-async def test_earlier_typing_and_a_last_spoken_turn_keep_no_deaf_call_open(faults):
+async def test_earlier_typing_and_a_last_spoken_turn_do_not_hide_that_a_call_is_deaf(faults):
     line = await ending_line(faults)
     await line.session.generate_reply(user_input="typed")
     await line.say("spoken", 0.1)
     faults.fail("stt.open", ValueError())
     line.session.stt.hang_up()
-    await line.stay_quiet(30)
-    assert (line.answered, len(line.closes)) == (["typed", "spoken"], 1)
+    await line.make_noise(30)
+    assert (line.answered, line.fatal) == (["typed", "spoken"], ["stt"])
 
 
 @regression
-async def test_a_node_that_fails_on_every_turn_closes_the_session(faults):
+async def test_a_node_that_fails_on_every_turn_is_reported(faults):
     line = await Line(faults).start(Filtering(faults))
     faults.fail("node", ValueError())
     for _ in range(6):
         await line.say("hello", 30)
-    assert [event.reason.value for event in line.closes] == ["error"]
+    assert line.fatal == ["stt"]
 
 
 @regression
@@ -227,7 +231,7 @@ async def test_the_backoff_resets_after_a_healthy_spell(faults, caplog, spell):
     line = await ending_line(faults)
     for _ in range(8):
         line.session.stt.hang_up()
-        await (line.say("hello", 3) if spell == "a transcript" else line.stay_quiet(11))
+        await (line.say("hello", 3) if spell == "a transcript" else line.make_noise(12))
     assert restarts(caplog) == ["the stt loop ended early; restarting it in 0.1 s"] * 8
     assert line.closes == []
 
@@ -254,9 +258,9 @@ async def test_a_realtime_model_that_ends_turns_goes_on_without_its_stt(faults):
     model = fakes.RealtimeModel(faults)
     model.capabilities.turn_detection = True
     line = await Line(faults, llm=model, turn_handling={"turn_detection": "realtime_llm"}).start()
-    await line.stay_quiet(100)
+    await line.make_noise(100)
     await reached(faults, "stt.connect")
-    assert line.closes == []
+    assert (len(line.fatal), line.closes) == (1, [])  # upstream's own, for the first error
 
 
 @pytest.mark.parametrize("ends", ["at once", "after a transcript", "after end_input"])
@@ -323,7 +327,7 @@ async def test_no_restart_delays_or_outlives_a_close(faults, seed):
             faults.fail(point, ValueError(), times=rng.randrange(1, 3))
             if point in ("stt.open", "end"):
                 line.session.stt.hang_up()
-        line.microphone._frames.put_nowait(tone(level=0))
+        line.microphone._frames.put_nowait(tone())
         await settle(rng.choice([0, 0.01, 0.1, 0.15, 2.1]))
     began = now()
     await line.session.aclose()

@@ -16,10 +16,6 @@ tolerates_errors = pytest.mark.skipif(
 )
 
 
-def fatal(line):
-    return [event.error for event in line.errors if not event.error.recoverable]
-
-
 @pytest.mark.parametrize("fault", ["no VAD for it", pytest.param("reset", marks=tolerates_errors)])
 async def test_a_chat_whose_microphone_is_never_opened(faults, caplog, fault):
     """A room's audio input is there and enabled whether or not a track is published."""
@@ -37,11 +33,11 @@ async def test_a_chat_whose_microphone_is_never_opened(faults, caplog, fault):
 async def test_a_caller_who_is_not_heard_and_types_instead(faults, point):
     faults.fail(point, ValueError())
     line = await Line(faults).start()
-    await line.stay_quiet(5)
+    await line.make_noise(5)
     await line.session.generate_reply(user_input="hello?")
-    await line.stay_quiet(100)
+    await line.make_noise(100)
     await reached(faults, point)
-    assert (line.answered, line.closes) == (["hello?"], [])
+    assert (line.answered, line.fatal, line.closes) == (["hello?"], [], [])
 
 
 async def test_a_muted_caller_whose_provider_hangs_up_on_idle_streams(faults):
@@ -52,7 +48,8 @@ async def test_a_muted_caller_whose_provider_hangs_up_on_idle_streams(faults):
     assert (line.closes, faults.opened["stt"]) == ([], 1)
 
 
-async def test_a_scripted_stt_with_no_audio_plays_once(faults):
+@pytest.mark.parametrize("audio", ["none", "zeros", "zeros after one sound"])
+async def test_a_scripted_stt_plays_once(faults, audio):
     class Script(stt.RecognizeStream):
         async def _run(self):
             await asyncio.sleep(2)
@@ -63,19 +60,21 @@ async def test_a_scripted_stt_with_no_audio_plays_once(faults):
             return Script(stt=self, **options)
 
     line = await Line(faults, stt=Scripted(faults)).start()
-    await settle(30)
+    if audio == "zeros after one sound":
+        await line.make_noise(1)
+    await (settle(30) if audio == "none" else line.stay_quiet(30))
     assert line.answered == ["hello"]
 
 
-async def test_a_vad_that_does_nothing_in_a_test_without_audio(faults, caplog):
+async def test_a_vad_that_does_nothing_in_a_test_without_sound(faults, caplog):
     class Idle(fakes.VAD):
         def stream(self):
             stream = super().stream()
             stream._task.cancel()
             return stream
 
-    await Line(faults, vad=Idle(faults)).start()
-    await settle(300)
+    line = await Line(faults, vad=Idle(faults)).start()
+    await line.stay_quiet(60)
     assert len(restarts(caplog)) <= 1
 
 
@@ -85,8 +84,8 @@ async def test_push_to_talk_with_a_realtime_model_needs_no_stt(faults):
     line = await Line(faults, **options).start()
     for _ in range(3):
         await line.say("hello", 5)
-        await line.stay_quiet(25)
-        assert line.closes == []
+        await line.make_noise(25)
+        assert (line.fatal, line.closes) == ([], [])
         line.session.commit_user_turn()
         await settle(5)
     assert faults.visits("realtime.reply") == 3
@@ -112,7 +111,7 @@ async def test_a_realtime_call_outlasts_an_outage_of_the_stt_that_only_captions_
     await line.start(Captioned(instructions=""))
     for _ in range(40):
         await line.say("hello")
-    assert (line.closes, fatal(line)) == ([], [])
+    assert (line.closes, line.fatal) == ([], [])
     assert faults.visits("node") < 15
 
 
@@ -129,24 +128,40 @@ async def test_the_application_switches_to_another_stt_after_an_apology(faults, 
     switches = []
     line.session.on("error", switch)
     faults.fail("stt.frame", ConnectionResetError())
-    await line.stay_quiet(50)
+    await line.make_noise(50)
     assert (len(switches), line.closes) == (1, [])
     await line.say("hello")
     assert line.answered == ["hello"]
 
 
 @pytest.mark.parametrize("point", ["stt.open", "stt.frame", "audio_input.frame"])
-async def test_the_application_calls_the_error_recoverable(faults, point):
-    """And goes on with key presses, or typing."""
+async def test_a_keypad_menu_whose_handler_reads_the_source_and_excuses_the_error(faults, point):
+    def excuse(event):
+        sources.append(event.source)
+        providers.append(event.source.provider)
+        event.error.recoverable = True
+
     faults.fail(point, ConnectionResetError())
-    line = Line(faults)
-    line.session.on("error", lambda event: setattr(event.error, "recoverable", True))
+    line, sources, providers = Line(faults), [], []
+    line.session.on("error", excuse)
     await line.start()
-    await line.stay_quiet(90)
+    await line.make_noise(90)
     await reached(faults, point)
     assert line.closes == []
+    assert (sources, len(providers)) == ([line.session.stt] * len(line.errors), len(line.errors))
     await line.session.generate_reply(user_input="1")
     assert line.answered == ["1"]
+
+
+@pytest.mark.parametrize("point", ["stt.open", "audio_input.frame"])
+async def test_an_announcement_with_no_error_handler_is_heard_to_its_end(faults, point):
+    faults.fail(point, ValueError())
+    line = await Line(faults).start()
+    for _ in range(6):
+        assert line.closes == []
+        await line.session.say("Please hold.", allow_interruptions=False)
+        await line.make_noise(20)
+    await reached(faults, point)
 
 
 class Socket(io.AudioInput):

@@ -65,11 +65,12 @@ async def loop_restart():
 
     session = fakes.offline_session(faults := fakes.Faults())
     faults.fail("stt.open", ValueError())
-    closes = events(session, "close")
+    errors = events(session, "error")
     await session.start(Agent(instructions=""))
     session.input.audio.say("hello")
     await settle(60)
-    return results, [event.reason.value for event in closes]
+    await session.aclose()
+    return results, [(event.error.label, event.source is session.stt) for event in errors]
 
 
 async def handler_errors():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any, TypeVar
 
-from livekit.agents import AgentSession, BackgroundAudioPlayer, tts
+from livekit.agents import AgentSession, BackgroundAudioPlayer
 from livekit.agents.voice.avatar import AvatarRunner
 from livekit.agents.voice.room_io import RoomIO
 from livekit.agents.voice.room_io._input import (
@@ -15,7 +15,7 @@ from livekit.agents.voice.room_io._input import (
 from livekit.agents.voice.room_io._output import _ParticipantAudioOutput
 
 from ....patching import Patch, Slot
-from .session_loop import SessionLoop, is_listening
+from .session_loop import CannotSpeak, SessionLoop, is_listening
 from .supervision import Loop, supervise
 
 _Owner = TypeVar("_Owner")
@@ -46,7 +46,7 @@ class _Incoming(_Track[_ParticipantInputStream[Any]]):
 
 
 class _Outgoing(_Track[_ParticipantAudioOutput]):
-    name, error_type = "room_audio_output", tts.TTSError
+    name, error_type = "room_audio_output", CannotSpeak
 
     def is_wanted(self) -> bool:
         return not _closed.get(self.owner)  # a close that drains still has replies to play

@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import Any
 
-from livekit.agents import AgentSession, tts, vad
+from livekit.agents import AgentSession, vad
 from livekit.agents.inference.eot.base import _BaseStreamingTurnDetectorStream
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
@@ -14,11 +14,12 @@ from livekit.agents.voice.audio_recognition import AudioRecognition
 from ....patching import Patch
 from .session_loop import (
     KEPT_SPEECH,
+    CannotSpeak,
     SessionLoop,
     is_listening,
     keep_latest,
     model_ends_turns,
-    wait_for_audio,
+    wait_for_sound,
 )
 from .supervision import CARRY_ON, LAST_RESORT, REOPEN, Loop, supervise
 
@@ -43,6 +44,9 @@ class _AudioInput(_Input):
 
     def is_needed_by(self, session: AgentSession[Any]) -> bool:
         return is_listening(session)
+
+    def give_up(self, error: Exception) -> bool:
+        return super().give_up(error) or (self.is_exhausted and self.is_reported)
 
 
 class _VideoInput(_Input):
@@ -104,7 +108,7 @@ class _Vad(_Detector):
             end = vad.VADEvent(vad.VADEventType.END_OF_SPEECH, 0, time.time(), 0.0, 0.0)
             await recognition._on_vad_event(end)
         if recognition._vad_ch is not None:
-            await wait_for_audio(recognition._vad_ch)
+            await wait_for_sound(recognition._vad_ch)
 
 
 class _Interruptions(_Detector):
@@ -137,7 +141,7 @@ class _TurnDetector(Loop[_BaseStreamingTurnDetectorStream]):
 class _Scheduler(SessionLoop[AgentActivity]):
     """A handoff or a close waits for this task to end, so it never waits between runs."""
 
-    name, waits, error_type = "scheduler", (0.0,) * 20, tts.TTSError
+    name, waits, error_type = "scheduler", (0.0,) * 20, CannotSpeak
 
     @property
     def session(self) -> AgentSession[Any]:

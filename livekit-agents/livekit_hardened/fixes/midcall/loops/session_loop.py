@@ -1,4 +1,4 @@
-"""What the loops of a session share: whether the call needs them, and how it ends without one."""
+"""What the loops of a session share: whether the call needs them, and what it is told without one."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from livekit.agents.voice.agent_activity import AgentActivity
 
 from ....call import ownership
 from ....call.call import call_of
+from ....call.failures import WithoutErrorText
 from ....patching import Patch, Slot
 from ....seams import upstream_is_at_least
 from ....settings import logger
@@ -30,9 +31,16 @@ KEPT_SPEECH = 15.0
 _typed_at = Slot[float]("typed_at")
 
 
+class CannotHear(WithoutErrorText, stt.STTError):
+    """One of upstream's types, since handlers and the close event expect those."""
+
+
+class CannotSpeak(WithoutErrorText, tts.TTSError):
+    """Likewise."""
+
+
 class SessionLoop(Loop[_Owner]):
-    error_type: ClassVar[type[stt.STTError | tts.TTSError]] = stt.STTError
-    """A close event takes only upstream's errors: STT's for hearing, TTS's for speaking."""
+    error_type: ClassVar[type[CannotHear | CannotSpeak]] = CannotHear
 
     @property
     def session(self) -> AgentSession[Any] | None:
@@ -51,24 +59,30 @@ class SessionLoop(Loop[_Owner]):
             return False
         if self.is_closing():
             return True
-        if self.is_excused or not self.is_needed_by(session):
+        if self.is_reported or not self.is_needed_by(session):
             return False
-        can_speak = self.error_type is stt.STTError
-        if can_speak and (_typed_at.get(session) or -math.inf) >= self.failing_since:
+        is_deaf = self.error_type is CannotHear
+        if is_deaf and (_typed_at.get(session) or -math.inf) >= self.failing_since:
             return False  # the caller has found another way to be understood
+        self.is_reported = True
         fatal = self.error_type(
             timestamp=time.time(), label=self.name, error=error, recoverable=False
         )
         try:
-            session.emit("error", ErrorEvent(error=fatal, source=session))
+            session.emit("error", ErrorEvent(error=fatal, source=_source(session, is_deaf=is_deaf)))
         except TypeError:
             logger.exception("a handler of the 'error' event failed")
-        self.is_excused = can_speak and fatal.recoverable
-        if self.is_excused or not self.is_needed_by(session):  # a handler has dealt with it
-            return False
-        # Not `_on_error`, which would let the first three pass. A deaf agent can finish speaking.
-        session._close_soon(reason=CloseReason.ERROR, drain=can_speak, error=fatal)
+        if is_deaf:
+            return False  # the call may live on key presses, or only make an announcement
+        # Not `_on_error`, which would let the first three pass.
+        session._close_soon(reason=CloseReason.ERROR, error=fatal)
         return True
+
+
+def _source(session: AgentSession[Any], *, is_deaf: bool) -> object:
+    """The provider that hears or speaks, as in upstream's own errors of that type."""
+    providers = session._activity or session
+    return (providers.stt if is_deaf else providers.tts) or providers.llm or session
 
 
 def is_listening(session: AgentSession[Any]) -> bool:
@@ -109,11 +123,20 @@ def keep_latest(channel: Chan[Any], seconds: float) -> float:
     return duration(items)
 
 
-async def wait_for_audio(channel: Chan[Any]) -> None:
-    """A new stream is of no use while the caller is muted or typing, and could only fail again."""
-    if channel.empty():
+def _is_sound(item: object) -> bool:
+    return isinstance(item, rtc.AudioFrame) and any(item.data)
+
+
+def holds_sound(channel: Chan[Any]) -> bool:
+    return any(map(_is_sound, channel._queue))
+
+
+async def wait_for_sound(channel: Chan[Any]) -> None:
+    """Until then a new stream is of no use. It could only fail again, or replay a test's script."""
+    if not holds_sound(channel):
         with contextlib.suppress(ChanClosed):
-            first = await channel.recv()
+            while not _is_sound(first := await channel.recv()):
+                pass
             for item in (first, *take_latest(channel, KEPT_SPEECH)):
                 channel.send_nowait(item)
 
@@ -126,8 +149,9 @@ def _note_typing(self: AgentSession[Any], *_: Any, user_input: object = None, **
 def plan(patch: Patch) -> None:
     patch.include(ownership.plan)
     patch.require(AgentSession, "_activity", "_update_activity_atask")
-    patch.calls(AgentSession, "_close_soon", reason=..., drain=..., error=...)
+    patch.calls(AgentSession, "_close_soon", reason=..., error=...)
     patch.before(AgentSession, "generate_reply", _note_typing)
-    patch.require(AgentActivity, "_rt_session")
+    patch.require(AgentActivity, "_rt_session", "stt", "tts", "llm")
+    patch.require(Chan, "_queue")
     if upstream_is_at_least("1.6.8"):
         patch.require(AgentActivity, "_rt_turn_detection_enabled")

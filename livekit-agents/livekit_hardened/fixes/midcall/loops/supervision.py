@@ -46,8 +46,8 @@ class Loop(Generic[_Owner]):
         """When it first failed since it was healthy, by `time.monotonic`."""
         self.is_exhausted = False
         """It reads a generator that has finished with that error."""
-        self.is_excused = False
-        """The application has chosen to do without it, until it has been healthy again."""
+        self.is_reported = False
+        """The application has been told that it keeps failing, since it was last healthy."""
 
     def is_wanted(self) -> bool:
         """False once it has been closed or replaced. A `finally` can hide the cancellation."""
@@ -95,7 +95,7 @@ class Loop(Generic[_Owner]):
                     break
                 self.error = outcome.error
                 if self.was_healthy(seconds):
-                    failures, self.is_excused = 0, False
+                    failures, self.is_reported = 0, False
                 if not failures:
                     self.failing_since = time.monotonic()
                 failures += 1

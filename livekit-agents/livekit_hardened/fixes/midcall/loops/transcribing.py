@@ -21,11 +21,12 @@ from .session_loop import (
     KEPT_SPEECH,
     SessionLoop,
     duration,
+    holds_sound,
     is_listening,
     keep_latest,
     model_ends_turns,
     take_latest,
-    wait_for_audio,
+    wait_for_sound,
 )
 from .supervision import REOPEN, supervise
 
@@ -104,8 +105,10 @@ class _Stream(_Transcribing[_STTPipeline]):
         activity = session._activity
         if session.user_state == "speaking" and activity and activity.vad is None:
             self.owner.event_ch.send_nowait(stt.SpeechEvent(stt.SpeechEventType.END_OF_SPEECH))
-        if self._stream is None or self._stream._input_ch.empty():
-            await wait_for_audio(self.owner.audio_ch)
+        failed_with_words = self.error and self._stream and holds_sound(self._stream._input_ch)
+        if not (failed_with_words or holds_sound(self.owner.audio_ch)):
+            self._stream = None  # what it has not read will be stale
+            await wait_for_sound(self.owner.audio_ch)
         keep_latest(self.owner.audio_ch, KEPT_SPEECH)
         recognition = session._activity._audio_recognition if session._activity else None
         if recognition and recognition._stt_pipeline is self.owner and recognition._stt:
