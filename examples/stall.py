@@ -1,4 +1,4 @@
-"""Keep a caller company through a stall, and hang up if it goes on.
+"""Keep a caller company through a stall, and hang up if the agent cannot answer.
 
 It runs offline. The stall timeout is shortened here, so that you need not wait for it.
 """
@@ -29,7 +29,8 @@ def handle_stalls(session: AgentSession) -> None:
 
     async def respond(stall: Stall) -> None:
         nonlocal stalls
-        stalls += 1
+        if stall.cause != "tool":  # a slow booking may yet succeed
+            stalls += 1
         reply_is_lost = stall.error is not None or session.current_speech is not None
         if stalls > 2:
             await say("Sorry, please call back later.")

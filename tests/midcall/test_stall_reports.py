@@ -287,9 +287,16 @@ async def test_the_example_is_heard_during_the_stall_and_the_answer_follows(
     assert call.heard == ["One moment, please.", "All right then."]
 
 
-@pytest.mark.parametrize(
-    ("point", "sentences"), [("tool", 3), ("llm.request", 3), ("tts.stream", 0)]
-)
+async def test_the_example_waits_for_a_slow_tool(faults):
+    call = await Line(faults, [ToolCall("look_up")]).start()
+    example["handle_stalls"](call.session)
+    closes = events(call.session, "close")
+    faults.delay("tool", 33)
+    await call.says(wait=100)
+    assert (closes, call.heard) == ([], [*["One moment, please."] * 3, "All right then."])
+
+
+@pytest.mark.parametrize(("point", "sentences"), [("llm.request", 3), ("tts.stream", 0)])
 async def test_the_example_hangs_up_in_the_end(faults, point, sentences):
     call = await Line(faults, [ToolCall("look_up")]).start()
     example["handle_stalls"](call.session)
