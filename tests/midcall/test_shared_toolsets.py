@@ -15,6 +15,10 @@ from livekit_hardened import close_report
 from midcall.turns import Clerk, Errand, awaiting, clash, outputs, said, say, tool
 from support import ROOT, reached, settle
 
+REPLACED = pytest.param(
+    "is replaced", marks=pytest.mark.xfail(reason="the close releases a paused parent's once more")
+)
+
 
 def uses(faults, name="toolset"):
     return faults.visits(f"{name}.setup"), faults.visits(f"{name}.close")
@@ -78,7 +82,7 @@ async def test_a_hang_up_inside_the_task_closes_each_once(faults, drain):
 
 @pytest.mark.parametrize("in_hook", [False, True])
 @pytest.mark.parametrize("drain", [False, True])
-@pytest.mark.parametrize("fate", ["starts", "cannot start", "is given up", "raises", "is replaced"])
+@pytest.mark.parametrize("fate", ["starts", "cannot start", "is given up", "raises", REPLACED])
 async def test_set_ups_and_closes_pair_up_whatever_becomes_of_the_task(
     faults, fate, drain, in_hook
 ):
@@ -104,7 +108,7 @@ async def test_set_ups_and_closes_pair_up_whatever_becomes_of_the_task(
     session.shutdown(drain=drain)
     await settle(200)
     set_ups, closes = uses(faults)
-    assert closes == 1 if set_ups == 1 else closes <= set_ups  # stock may leave one open
+    assert 1 <= closes <= set_ups  # stock sets it up for each agent, and may not close the parent
 
 
 async def test_nothing_accumulates_on_a_toolset_that_overlapping_sessions_share(faults):

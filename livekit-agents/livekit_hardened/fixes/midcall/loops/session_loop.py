@@ -1,4 +1,4 @@
-"""What the loops of a session share: whether the call needs them, and what it is told without one."""
+"""What the loops of a session share: whether the call needs them, and how a loss is reported."""
 
 from __future__ import annotations
 
