@@ -5,6 +5,27 @@ A digest maps to the first release that has it. See docs/maintaining.md before a
 
 REVIEWED: dict[str, dict[str, str]] = {
     "EventEmitter.emit": {"2f3316bf89": "1.1.12", "c492e85010": "1.1.20"},
+    "FallbackLLMStream._run": {
+        "1fb9b1c43e": "1.6.4",
+        "cbb057ddf6": "1.8.2",
+        "000dff00d8": "1.8.5",
+        "2f50bb030a": "1.8.7",
+    },
+    "FallbackChunkedStream._run": {
+        "bfe4b86fe4": "1.6.4",
+        "7ca3a49dcb": "1.8.2",
+        "5883fc7d77": "1.8.3",
+        "27d4b32bc5": "1.9.0",
+    },
+    "FallbackSynthesizeStream._run": {
+        "7b79d3c5f3": "1.6.4",
+        "7abaec182c": "1.6.9",
+        "70b10e03da": "1.8.2",
+        "b07c623e02": "1.8.3",
+        "1260c8b5c6": "1.8.9",
+        "0b9af81160": "1.9.0",
+    },
+    "FallbackAdapter._recognize_impl": {"139cc770ef": "1.6.4", "20fd3b1528": "1.6.10"},
     "FallbackChunkedStream._try_recovery": {
         "ca2c93ded7": "1.6.4",
         "026f729a5c": "1.6.9",

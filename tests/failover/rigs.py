@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from livekit.agents import llm, stt, tts
+import pytest
+from livekit.agents import APIError, llm, stt, tts
 from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.support import speak
-from support import events
+from support import events, settle
 
 
 @dataclasses.dataclass
@@ -39,6 +40,32 @@ class Rig:
             return (await self.adapter.recognize(fakes.speech("hi"))).alternatives[0].text == "hi"
         answer = await self.adapter.chat(chat_ctx=llm.ChatContext.empty()).collect()
         return answer.text == "All right then."
+
+    async def take_both_down(self):
+        self.faults.fail(self.primary)
+        self.faults.fail(self.backup)
+        with pytest.raises(APIError):
+            await self.request()
+        await settle()
+
+
+def model(faults, name, reply=None, *, opens_empty=False):
+    """Says its name, or `await reply(chat_ctx)`. No subclass, since that would not be raced."""
+    provider = fakes.LLM(faults, name=name)
+
+    async def answer(chat_ctx, tools):
+        parts = await reply(chat_ctx) if reply else f"I am {name}."
+        return parts if isinstance(parts, list) else [parts]
+
+    def chat(**options):
+        stream = fakes.LLM.chat(provider, **options)
+        stream._event_ch.send_nowait(llm.ChatChunk(id=name, delta={"role": "assistant"}))
+        return stream
+
+    provider._answer = answer
+    if opens_empty:
+        provider.chat = chat
+    return provider
 
 
 REQUESTS = [("tts", "stream"), ("tts", "synthesize"), ("stt", "recognize"), ("llm", "request")]

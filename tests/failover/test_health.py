@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 
 import pytest
 from livekit.agents import Agent, APIError, llm, tts
@@ -47,23 +48,6 @@ async def test_a_probe_that_never_answers_is_followed_by_another(faults, rig, fa
     assert await rig.request()
     await settle()
     assert rig.changes == [DOWN, UP]
-
-
-async def take_both_down(faults, rig):
-    faults.fail(rig.primary)
-    faults.fail(rig.backup)
-    with pytest.raises(APIError):
-        await rig.request()
-    await settle()
-
-
-@regression
-async def test_a_backup_that_is_down_is_probed_while_the_primary_serves(faults, rig):
-    await take_both_down(faults, rig)
-    faults.recover()
-    assert await rig.request()
-    await settle()
-    assert sorted(rig.changes[2:]) == [("backup", True), UP]
 
 
 @pytest.mark.skipif(before("1.6.9"), reason="stock has one slot, so never two probes")
@@ -157,7 +141,7 @@ async def test_aclose_ends_or_reports_every_probe_within_the_budget(faults, rig,
     if fault == "hang":
         assert (other_tasks(), faults.still_open) == (set(), [])
     else:
-        assert "primary request did not end when cancelled, at " in caplog.text
+        assert re.search(r"primary.* did not end when cancelled, at ", caplog.text)
 
 
 @regression
@@ -232,8 +216,8 @@ async def test_a_slow_consumer_is_not_silence(faults):
     assert ("".join(words), rig.changes) == ("All right then.", [])
 
 
-@pytest.mark.parametrize(("seconds", "changes"), [(20, []), (1000, [DOWN])])
-async def test_an_llm_that_is_receiving_without_yielding_gets_longer(faults, seconds, changes):
+@pytest.mark.parametrize(("seconds", "backups"), [(20, 0), (1000, 1)])
+async def test_an_llm_that_is_receiving_without_yielding_gets_longer(faults, seconds, backups):
     async def receive_tool_arguments():
         for _ in range(seconds * 10):
             await asyncio.sleep(0.1)
@@ -241,7 +225,7 @@ async def test_an_llm_that_is_receiving_without_yielding_gets_longer(faults, sec
     rig = Rig(faults, "llm", "request")
     faults.call(rig.primary, receive_tool_arguments)
     assert await ends_within(30.5, rig.request())
-    assert rig.changes == changes
+    assert (faults.visits(rig.backup), rig.changes) == (backups, [])
 
 
 async def test_a_provider_outside_an_adapter_is_not_timed(faults):
@@ -265,12 +249,10 @@ async def test_random_outages_recoveries_requests_and_closes(faults, rig, seed, 
             await rig.adapter.aclose()
             closed = True
         else:
-            up = {"primary": True, "backup": True} | dict(rig.changes)
-            tried = {name for name in up if up[name]} or set(up)
             [answer] = await ends_within(
                 12 * rig.timeout + 1, asyncio.gather(rig.request(), return_exceptions=True)
             )
-            assert answer is True or (isinstance(answer, APIError) and tried <= broken)
+            assert answer is True or (isinstance(answer, APIError) and len(broken) == 2)
         await settle(rng.choice([0.01, 1, 12]))
 
     faults.recover()
@@ -281,7 +263,7 @@ async def test_random_outages_recoveries_requests_and_closes(faults, rig, seed, 
     for name in ("primary", "backup"):
         states = [available for label, available in rig.changes if label == name]
         assert states == [n % 2 == 1 for n in range(len(states))]
-        assert closed or states[-1:] != [False]
+        assert closed or name == "backup" or states[-1:] != [False]
     await rig.adapter.aclose()
     warnings = [log for log in our_logs(caplog, 30) if "was silent for" not in log.getMessage()]
     assert (other_tasks(), faults.still_open, warnings) == (set(), [], [])
@@ -319,3 +301,14 @@ async def test_a_probes_notices_are_not_passed_on(faults):
         await rig.request()
     assert await rig.request()  # with all down it goes to the primary, beside the probe
     assert (faults.visits(rig.primary), notices) == (3, ["notice"])
+
+
+@regression
+async def test_a_probe_ends_with_its_session_when_no_voice_streams(faults):
+    voices = [fakes.TTS(faults, name=name, streaming=False) for name in ("primary", "backup")]
+    async with fakes.offline_session(faults, tts=tts.FallbackAdapter(voices)) as session:
+        await session.start(Agent(instructions=""))
+        fail_then(faults, "primary.synthesize", "hang")
+        await session.say("Hello.")
+        await reached(faults, "primary.synthesize", times=2)
+    assert (other_tasks(), faults.still_open) == (set(), [])

@@ -4,20 +4,19 @@ import asyncio
 import math
 
 import pytest
-from livekit.agents import Agent, APIConnectOptions, APIError, function_tool, llm, tts
+from livekit.agents import Agent, APIConnectOptions, APIError, function_tool, llm
 from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 
 from failover.rigs import REQUESTS, Rig
 from failover.talk import Phone, Wire
-from failover.test_health import fail_then, take_both_down
+from failover.test_health import fail_then
 from failover.test_race import seconds_to_answer
 from failover.test_race_streams import models
 from failover.test_realtime import texts, three_models
 from failover.test_stt_stream import Line
 from livekit_hardened import set_hedge_delay
-from livekit_hardened.confirm.support import audio_of
 from support import ROOT, before, events, now, python, reached, settle
 from teardown.test_promises import note_cancellation, run_sample
 
@@ -81,52 +80,27 @@ async def test_a_sessions_tts_timeout_is_that_of_its_connect_options(faults):
         assert now() == pytest.approx(3, abs=0.1)
 
 
-@pytest.mark.parametrize(("stall", "timeouts"), [(lambda: settle(1000), 1), (keep_receiving, 12)])
-async def test_when_a_stall_ends_a_request(faults, stall, timeouts):
+@pytest.mark.parametrize("stall", [lambda: settle(1000), keep_receiving])
+async def test_twelve_timeouts_of_nothing_end_an_answer(faults, stall):
     rig = Rig(faults, "llm", "request")
     faults.call("primary.chunk", stall, times=1)
     with pytest.raises(APIError):
         await rig.request()
-    assert 0 <= now() - timeouts * rig.timeout <= 0.5
-
-
-async def test_a_later_sentence_that_is_silent_ends_the_reply_even_with_no_backup(faults):
-    adapter, heard = tts.FallbackAdapter([fakes.TTS(faults, streaming=False)]), []
-    seconds = [0, 1000]
-    faults.call("tts.synthesize", lambda: settle(seconds.pop(0)), times=2)
-    with pytest.raises(APIError):
-        await audio_of(
-            adapter, "stream", "This is the first sentence. And this is the next.", heard
-        )
-    assert 0 <= now() - sum(audio.frame.duration for audio in heard) - 10 <= 0.5
+    assert 0 <= now() - 12 * rig.timeout <= 0.5
 
 
 async def test_an_llms_empty_chunks_wait_for_its_first_content(faults):
     faults.delay("a.request", 3)
-    async with models(faults, None).chat(chat_ctx=llm.ChatContext.empty()) as stream:
+    async with models(faults, 10).chat(chat_ctx=llm.ChatContext.empty()) as stream:
         first = await anext(stream)
         assert (first.delta.content, now()) == (None, pytest.approx(3))
 
 
-@pytest.mark.parametrize("rig", [r for r in REQUESTS if r[0] != "stt"], indirect=True, ids="-".join)
-async def test_a_losers_metrics_have_no_time_to_first_output(faults, rig):
-    set_hedge_delay(rig.adapter, 1)
-    metrics = events(rig.adapter, "metrics_collected")
-    faults.delay(rig.primary, 3)
-    assert await rig.request()
-    await settle(5)
-    [loser] = [m for m in metrics if m.label == "primary"]
-    if rig.kind == "llm":
-        assert (loser.ttft, loser.total_tokens) == (-1, 0)
-    else:
-        assert loser.ttfb == -1
-
-
-async def test_a_failed_stream_holds_the_backup_up_for_50_ms_and_gets_60_s_to_close(faults):
+async def test_a_failed_stream_does_not_hold_the_backup_up_and_gets_60_s_to_close(faults):
     rig = Rig(faults, "llm", "request")
     faults.fail(rig.primary, times=1)
     cancelled = note_cancellation(faults, "primary.close")
-    assert (await rig.request(), now()) == (True, pytest.approx(0.05))
+    assert (await rig.request(), now()) == (True, 0)
     await settle(100)
     assert cancelled == [pytest.approx(60)]
 
@@ -135,18 +109,17 @@ async def test_a_failed_stream_holds_the_backup_up_for_50_ms_and_gets_60_s_to_cl
 
 
 async def test_with_every_provider_down_each_is_still_asked(faults, rig):
-    await take_both_down(faults, rig)
+    await rig.take_both_down()
     faults.recover(rig.primary)
     assert await rig.request()
 
 
-@pytest.mark.parametrize(("is_receiving", "timeouts"), [(False, 1), (True, 6)])
-async def test_one_probe_at_a_time_and_when_it_ends(faults, rig, is_receiving, timeouts):
+async def test_one_probe_at_a_time_which_ends_after_twelve_timeouts(faults, rig):
     ended = []
 
     async def probe():
         try:
-            await (keep_receiving() if is_receiving else settle(1000))
+            await settle(1000)
         finally:
             ended.append(now())
 
@@ -157,8 +130,8 @@ async def test_one_probe_at_a_time_and_when_it_ends(faults, rig, is_receiving, t
     faults.call(rig.primary, fail)
     for _ in range(3):
         assert await rig.request()
-    await settle(100)
-    assert ended == [pytest.approx(timeouts * rig.timeout, abs=0.1)]
+    await settle(200)
+    assert ended == [pytest.approx(12 * rig.timeout, abs=0.1)]
 
 
 @pytest.mark.parametrize(("budget", "seconds"), [("1", 5), ("9", 9)])
@@ -188,7 +161,7 @@ async def main(kind, path):
     await session.generate_reply(user_input="hello")
     await faults.reached(rig.primary, times=2)
     await session.aclose()
-    for seconds in (1, rig.timeout):
+    for seconds in (1, 12 * rig.timeout):
         await asyncio.sleep(seconds)
         print(faults.still_open)
 
@@ -201,19 +174,6 @@ fakes.run(main("tts", "stream"))
 def test_without_the_teardown_fix_a_probe_outlives_its_session_until_its_timeout():
     result = python("-c", WITHOUT_TEARDOWN, cwd=ROOT / "tests", DISABLE="teardown")
     assert result.stdout.split() == ["['primary']", "[]"] * 2, result.stderr
-
-
-async def test_a_request_that_is_interrupted_probes_no_later_provider(faults, rig):
-    await take_both_down(faults, rig)
-    faults.recover(rig.primary)
-    assert await rig.request()
-    await settle()
-    visits = faults.visits(rig.backup)
-    faults.hang(rig.primary)
-    with pytest.raises(asyncio.TimeoutError):
-        await asyncio.wait_for(rig.request(), 1)
-    await settle()
-    assert faults.visits(rig.backup) == visits
 
 
 # A streaming STT

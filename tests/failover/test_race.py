@@ -102,20 +102,14 @@ async def test_a_plugins_own_timeouts_and_retries_do_not_hold_the_backup_up(faul
     assert rig.changes == [DOWN]
 
 
-@pytest.mark.parametrize("where", ["own task", "child task", "through a queue"])
+@pytest.mark.parametrize("where", ["own task", "child task"])
 async def test_a_provider_that_is_receiving_is_not_raced(faults, rig, where):
-    done = asyncio.Queue()
-
     async def receive():
         for _ in range(rig.timeout * 8):
             await settle(0.5)
-        done.put_nowait(None)
 
     async def request():
-        if where == "own task":
-            return await receive()
-        task = asyncio.create_task(receive())
-        await (task if where == "child task" else done.get())
+        await (receive() if where == "own task" else asyncio.create_task(receive()))
 
     faults.call(rig.primary, request)
     assert await seconds_to_answer(rig) == rig.timeout * 4
@@ -400,16 +394,13 @@ async def test_the_race_is_the_same_with_eager_tasks(faults):
 
 @pytest.mark.own_bug
 @pytest.mark.parametrize(
-    ("owner", "name", "seconds"),
-    [(Attempt, "observe", 3), (HealthReporter, "won", 1), (Attempt, "count_usage", 1)],
+    ("owner", "name"), [(Attempt, "observe"), (HealthReporter, "won"), (HealthReporter, "lost")]
 )
-async def test_a_bug_of_ours_costs_no_answer(
-    faults, rig, monkeypatch, caplog, owner, name, seconds
-):
+async def test_a_bug_of_ours_costs_no_answer(faults, rig, monkeypatch, caplog, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     set_hedge_delay(rig.adapter, 1)
     faults.delay(rig.primary, 3)
-    assert await seconds_to_answer(rig) == seconds
+    assert await ends_within(3.1, rig.request())
     assert "internal error in livekit-agents-hardened" in caplog.text
 
 

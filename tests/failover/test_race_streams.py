@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from failover.rigs import Rig
+from failover.rigs import Rig, model
 from livekit_hardened import set_hedge_delay
 from livekit_hardened.confirm.support import speak
 from support import before, ends_within, events, now, settle
@@ -36,7 +36,7 @@ class Model(fakes.LLM):
 
 def models(faults, delay=1, **options):
     adapter = llm.FallbackAdapter([Model(faults, name=name) for name in "ab"], **options)
-    set_hedge_delay(adapter, delay)
+    set_hedge_delay(adapter, delay)  # which vouches for the subclass
     return adapter
 
 
@@ -61,13 +61,13 @@ async def test_an_empty_chunk_wins_nothing_and_only_the_winners_gets_out(faults,
 
 
 @regression
-async def test_a_stall_in_mid_answer_ends_it_and_nothing_is_said_twice(faults):
+async def test_twelve_timeouts_end_a_stalled_answer_and_nothing_is_said_twice(faults):
     faults.hang("a.chunk")
     async with fakes.offline_session(faults, llm=models(faults), stt=None) as session:
         errors = events(session, "error")
         await session.start(Agent(instructions=""))
-        await ends_within(6, session.generate_reply(user_input="hello").wait_for_playout())
-    assert (now() > 5, [event.error.recoverable for event in errors]) == (True, [False])
+        await ends_within(61, session.generate_reply(user_input="hello").wait_for_playout())
+    assert (now() >= 60, [event.error.recoverable for event in errors]) == (True, [False])
     assert faults.visits("b.request") == 0
 
 
@@ -107,7 +107,7 @@ async def test_a_sticky_adapter_stays_with_the_winner(faults):
 
 @regression
 async def test_an_adapter_inside_an_adapter_races_too(faults):
-    outer = llm.FallbackAdapter([models(faults), Model(faults, name="c")])
+    outer = llm.FallbackAdapter([models(faults), model(faults, "c")])
     faults.hang("a.request")
     assert (await answer(outer), now()) == ("I am b.", pytest.approx(1))
     faults.hang("b.request")

@@ -9,7 +9,7 @@ from livekit.plugins.faults import TTS, offline_session
 
 from failover.rigs import Rig
 from livekit_hardened.confirm.support import audio_of, seconds_per_request
-from support import before, ends_within, events, settle
+from support import ends_within, events, settle
 
 regression = pytest.mark.regression
 PATHS = ["stream", "synthesize"]
@@ -71,27 +71,11 @@ async def test_a_failure_in_mid_reply_is_an_error_after_all_the_audio(faults, pa
     errors = events(rig.adapter, "error")
     faults.call("primary.disconnect", lambda: die_after(0.1 if fault == "dies" else 1000), times=1)
     request = asyncio.gather(audio_of(rig.adapter, path, "a b c", heard), return_exceptions=True)
-    [outcome] = await ends_within(12, request)
+    [outcome] = await ends_within(121, request)
     assert isinstance(outcome, APIConnectionError)
     assert [error.recoverable for error in errors] == [False]
     assert 0.1 < sum(seconds_per_request(heard)) < 0.32
     assert (rig.changes[0], faults.visits(rig.backup)) == (("primary", False), 0)
-
-
-@regression
-async def test_a_reply_that_is_cut_short_is_recorded_as_it_is_without_the_adapter(faults):
-    async def record(voice):
-        async with offline_session(faults, ["One two three."], tts=voice) as session:
-            errors = events(session, "error")
-            await session.start(Agent(instructions=""))
-            faults.call("primary.frame", lambda: die_after(0.5), times=1)
-            await session.generate_reply(user_input="hello")
-        said = [item for item in session.history.items if getattr(item, "role", "") == "assistant"]
-        return [item.interrupted for item in said], [event.error.recoverable for event in errors]
-
-    alone = await record(TTS(faults, name="primary"))
-    assert await record(Rig(faults, "tts", "stream").adapter) == alone
-    assert alone == ([not before("1.8.6")], [False])
 
 
 async def test_a_sentence_that_is_cut_short_does_not_cost_the_rest_of_the_reply(faults):

@@ -56,7 +56,7 @@ async def test_a_silent_recognizer_is_replaced_within_its_timeout(faults, fault)
     getattr(faults, fault)("primary.recognize")
     assert await ends_within(10.4, transcribe(adapter)) == "hello"
     assert now() >= 10
-    assert changes == [("primary", False)]
+    assert changes == []  # it may only be slow
 
 
 @pytest.mark.regression

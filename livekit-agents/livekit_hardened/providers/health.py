@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
+import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,10 @@ from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
 from .. import metrics
 from ..call.tasks import Role, Task, claim_of, current_claim
-from ..patching import Original, Patch, attached, log_own_error
+from ..patching import Original, Patch, attached
 from ..settings import logger
 from . import limits
 from .background import BackgroundTasks, spawn
-
-# On a request's stream: the ids of the providers that it has probed.
-probed_by = attached("probed", lambda _: set[int]())
 
 
 class Adapters:
@@ -41,11 +38,14 @@ class Adapters:
 @dataclass
 class _Record:
     failures: int = 0
+    failed_at: float = -math.inf
     recoveries: int = 0
     losses: int = 0
     """Races in a row in which it was overtaken."""
-    in_reserve: bool = False
-    """It is down on suspicion: we stopped waiting for it."""
+    silence: float = 0.0
+    """Seconds for which interrupted requests have waited for it, since it last answered."""
+    trailed_off: float = 0.0
+    """The same in mid-output, in timeouts, since it last finished an answer."""
 
 
 class HealthReporter:
@@ -64,23 +64,41 @@ class HealthReporter:
             self._health.announce(self.provider, True)
         self._failures = self._record.failures
 
-    def failed(self, *, for_certain: bool = True) -> None:
-        record = self._record
-        if record.recoveries != self._recoveries:
-            return
-        if self._probe:  # one that we cut off might have succeeded on stock
-            record.in_reserve = record.in_reserve or not for_certain
-        else:
-            record.failures, record.in_reserve = record.failures + 1, not for_certain
+    def failed(self) -> None:
+        if not (self.has_recovered or self._probe):
+            self._record.failures += 1
+            self._record.failed_at = asyncio.get_running_loop().time()
             self._health.announce(self.provider, False)
 
+    @property
+    def has_recovered(self) -> bool:
+        """Since this request began."""
+        return self._record.recoveries != self._recoveries
+
     def won(self) -> None:
-        self._record.losses = 0
+        self._record.losses, self._record.trailed_off = 0, 0.0
 
     def lost(self) -> None:
         self._record.losses += 1
         if self._record.losses >= limits.LOSSES:
-            self.failed(for_certain=False)
+            self.failed()
+
+    @property
+    def earlier_silence(self) -> float:
+        return self._record.silence
+
+    def answered(self) -> None:
+        self._record.silence = 0.0
+
+    def interrupted(self, silence: float) -> None:
+        self._record.silence += silence
+
+    def trailed_off(self, timeouts: float) -> None:
+        """It was interrupted in a silence in mid-output. Its first word would win every race."""
+        record = self._record
+        is_again, record.trailed_off = record.trailed_off > 0, record.trailed_off + timeouts
+        if is_again and record.trailed_off >= 1 and len(self._health.providers) > 1:
+            self.failed()
 
 
 class Health:
@@ -91,62 +109,37 @@ class Health:
         self.background = BackgroundTasks()
         self.closed = False
         self.adapter, self._kind = adapter, kind
+        self.kind = kind.event_name.partition("_")[0]
         self._records = [_Record() for _ in self.providers]
-        self._truth: dict[int, bool] = {}
         self._probe_fields: set[str] = set()
 
     def available(self, provider: Any) -> bool:
-        index = self.providers.index(provider)
-        return self._truth.get(index, bool(self.adapter._status[index].available))
-
-    def reserves(self) -> list[Any]:
-        """Down, but perhaps only slow. Stock would use them, so they are asked if no other does."""
-        suspects = [p for p, r in zip(self.providers, self._records, strict=False) if r.in_reserve]
-        return [provider for provider in suspects if not self.available(provider)]
+        return bool(self.status(provider).available)
 
     def unavailable(self) -> list[Any]:
         return [provider for provider in self.providers if not self.available(provider)]
 
-    def behind_first_available(self) -> list[Any]:
-        """Upstream probes only the providers that a request passed on its way to a working one."""
-        return list(itertools.dropwhile(lambda p: not self.available(p), self.providers))
+    def failed_at(self, provider: Any) -> float:
+        return self._record(provider).failed_at
+
+    def has_backup_for(self, provider: Any) -> bool:
+        return any(self.available(other) for other in self.providers if other is not provider)
 
     def announce(self, provider: Any, available: bool) -> None:
-        self.stop_pretending()
         if self.available(provider) != available:
             self.status(provider).available = available
             if available:
-                record = self._record(provider)
-                record.recoveries, record.in_reserve = record.recoveries + 1, False
+                self._record(provider).recoveries += 1
                 logger.info("%s is available again", provider.label)
             self.adapter.emit(self._kind.event_name, self._kind.event(provider, available))
-
-    def pretend(self, *, up: Sequence[Any], down: Sequence[Any] = ()) -> None:
-        """Steer upstream's loop, for the rest of this step of the event loop.
-
-        It gives a turn to each provider that it finds up. After a turn that fails, it marks the
-        provider down and announces that, unless it finds it down already.
-        """
-        for providers, available in ((up, True), (down, False)):
-            for provider in providers:
-                self._truth.setdefault(self.providers.index(provider), self.available(provider))
-                self.status(provider).available = available
-        if self._truth:
-            asyncio.get_running_loop().call_soon(self.stop_pretending)
-
-    def stop_pretending(self) -> None:
-        while self._truth:
-            index, available = self._truth.popitem()
-            self.adapter._status[index].available = available
 
     def reporter(self, provider: Any, *, probe: bool) -> HealthReporter:
         return HealthReporter(self, provider, self._record(provider), probe=probe)
 
     def count_race(self, winner: Any, losers: Sequence[Any]) -> None:
-        kind = self._kind.event_name.partition("_")[0]
         for result, providers in (("won", [winner]), ("lost", losers)):
             for provider in providers:
-                labels = metrics.naming(kind, provider, self.providers)
+                labels = metrics.naming(self.kind, provider, self.providers)
                 metrics.RACES.record(**labels, result=result)
 
     @contextlib.contextmanager
@@ -169,10 +162,13 @@ class Health:
 
     def may_probe(self, provider: Any, field: str) -> bool:
         """Not if a probe is running in this field, or if the adapter or the session is closing."""
-        running, claim = getattr(self.status(provider), field, None), current_claim()
-        if self.closed or self.available(provider) or (running and not running.done()):
+        if self.closed or self.available(provider) or self.is_probing(provider, field):
             return False
-        return not (claim and claim.call.closing)
+        return not ((claim := current_claim()) and claim.call.closing)
+
+    def is_probing(self, provider: Any, field: str) -> bool:
+        probe = getattr(self.status(provider), field, None)
+        return probe is not None and not probe.done()
 
     def probe(
         self, provider: Any, field: str, work: Callable[[], Awaitable[object]]
@@ -183,8 +179,8 @@ class Health:
             _SpeechHandleContextVar.set(None)  # type: ignore[arg-type]  # it serves no turn
             try:
                 await work()
-            except Exception as error:  # upstream has logged the provider's own errors
-                logger.debug("the probe of %s failed: %r", provider.label, error)
+            except Exception:  # upstream has logged the provider's own errors
+                logger.debug("the probe of %s failed", provider.label, exc_info=True)
 
         if not self.may_probe(provider, field):
             return None
@@ -192,6 +188,12 @@ class Health:
         setattr(self.status(provider), field, task)
         self.adopt_probe(provider, field)
         return task
+
+    def probe_as_stock(self, provider: Any, field: str, start: Callable[[], object]) -> None:
+        """Let upstream `start` its own probe, which it keeps in this field."""
+        if self.may_probe(provider, field):
+            start()
+            self.adopt_probe(provider, field)
 
     def adopt_probe(self, provider: Any, field: str) -> None:
         """See that the probe in this field ends with the adapter, and with the session."""
@@ -222,30 +224,3 @@ async def close_adapter(
 ) -> Any:
     await kind.health(self).aclose()
     return await original(self, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def probing_the_rest(health: Health, stream: Any) -> Iterator[None]:
-    """Upstream probes only the providers that a request passed on its way to a working one."""
-    probed_by(stream).clear()
-    try:
-        yield
-    except Exception:
-        _probe_the_rest(health, stream)
-        raise
-    _probe_the_rest(health, stream)
-
-
-def _probe_the_rest(health: Health, stream: Any) -> None:
-    try:
-        for provider in health.unavailable():
-            if id(provider) not in probed_by(stream):
-                stream._try_recovery(provider)
-    except Exception:
-        log_own_error("starting probes")
-
-
-async def discard_output(outputs: Any) -> None:
-    async with contextlib.aclosing(outputs):
-        async for _ in outputs:
-            pass

@@ -7,13 +7,14 @@ SILENCE_CHECK = 0.25
 TEXT_CHECK = 0.05
 # A check that comes later than this means that the event loop was blocked.
 LATE_CHECK = 0.02
-# How often a silent provider's tasks are looked at, to see whether it is receiving.
-LOOKS_PER_TIMEOUT = 5
+# However long a provider was silent in earlier requests, a new one gets this long alone. A pause in
+# mid-output that is shorter than this is no silence.
+LEAST_WAIT = 1.0
 
 # An LLM plugin yields nothing while a model reasons or spells out a tool call. As long as a
 # connection is receiving, it gets this many timeouts before the next provider is asked.
 RECEIVING_TIMEOUTS = 6
-# A request with no content for this many timeouts fails. Stock would wait for ever.
+# A repeatable request with no output for this many timeouts fails. Stock would wait for ever.
 LAST_TIMEOUT = 12
 # A provider that is overtaken this many times in a row is marked down.
 LOSSES = 3

@@ -1,5 +1,5 @@
-"""Defect: the decision model adapter waits for a timed-out model to take its cancellation, never
-probes a model behind the one that serves, and its probes outlive their session.
+"""Defect: the decision model adapter waits for a timed-out model to take its cancellation, and its
+probes outlive their session.
 
 Guarantee: see docs/failover.md. Affects: 1.9.0, which introduced the adapter, and later.
 """
@@ -40,12 +40,9 @@ async def _evaluate(original: Original, self: Any, **request: Any) -> Any:
     outer = _background.get()
     _background.set(health.background)
     try:
-        response = await original(self, **request)
+        return await original(self, **request)
     finally:
         _background.set(outer)
-    for model in health.behind_first_available():
-        self._try_recovery(model, health.status(model), **request)
-    return response
 
 
 async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,10 +65,8 @@ async def _evaluate_apart(original: Original, self: Any, *args: Any, **kwargs: A
 
 
 def _try_recovery(original: Original, self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    health = _adapters.health(self)
-    if health.may_probe(model, "recovering_task"):
-        original(self, model, *args, **kwargs)
-        health.adopt_probe(model, "recovering_task")
+    start = partial(original, self, model, *args, **kwargs)
+    _adapters.health(self).probe_as_stock(model, "recovering_task", start)
 
 
 def plan(patch: Patch) -> None:
@@ -82,7 +77,6 @@ def plan(patch: Patch) -> None:
     patch.uses(adapter.__base__, "evaluate", "_evaluate_impl")
     request = dict.fromkeys(("input", "decisions", "conn_options", "extra_headers"))
     patch.awaits(adapter, "_evaluate_impl", **request)
-    patch.calls(adapter, "_try_recovery", ..., ..., **request)
     patch.wrap(adapter, "_evaluate_impl", _evaluate)
     patch.wrap(adapter, "_try_recovery", _try_recovery)
     patch.wrap(adapter, "aclose", partial(close_adapter, _adapters))

@@ -218,7 +218,7 @@ class Failover:
         for provider, since in silent_since.items():
             reporter = self._health.reporter(provider, probe=False)
             if now - since >= self._patience.timeout:
-                reporter.failed(for_certain=False)
+                reporter.failed()
             else:
                 reporter.lost()
 

@@ -7,19 +7,14 @@ would without the adapter. Affects: every supported release.
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
-from collections.abc import AsyncGenerator
 from typing import Any
 
-from livekit import rtc
 from livekit.agents import tts, utils
 from livekit.agents.tts import fallback_adapter as upstream
-from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
 
 from ...patching import Original, Patch, Slot
+from ...providers.audio import Audio, catch_up, require_emitter, resampled, start_over
 
-Audio = AsyncGenerator[tts.SynthesizedAudio, None]
 _Chunked = upstream.FallbackChunkedStream
 _Streamed = upstream.FallbackSynthesizeStream
 
@@ -56,7 +51,7 @@ def _try_synthesize(
         queue.clear()
         queue.extend(self._input_buffer[: len(self._input_buffer) - self._input_ch.qsize()])
     if tts.sample_rate != self._fallback_adapter.sample_rate:
-        audio = _resampled(audio, self._fallback_adapter.sample_rate)
+        audio = resampled(audio, self._fallback_adapter.sample_rate)
     return _keep_retries_apart(audio, emitter, chunked=isinstance(self, _Chunked))
 
 
@@ -65,55 +60,14 @@ async def _keep_retries_apart(audio: Audio, emitter: tts.AudioEmitter, *, chunke
     try:
         async for event in audio:
             if chunked and request_id not in (None, event.request_id):
-                await _catch_up(emitter)
-                emitter._request_id = utils.shortuuid()
+                await start_over(emitter)
             request_id = event.request_id
             yield event
     except Exception:
         if request_id is not None:
             # Upstream now asks the emitter whether audio went out, and if not says it all again.
-            await _catch_up(emitter)
+            await catch_up(emitter)
         raise
-    finally:
-        await audio.aclose()
-
-
-async def _catch_up(emitter: tts.AudioEmitter) -> None:
-    emitter.flush()
-    while not (emitter._write_ch.empty() or emitter._main_atask.done()):
-        await asyncio.sleep(0)
-
-
-async def _resampled(audio: Audio, sample_rate: int) -> Audio:
-    resampler: rtc.AudioResampler | None = None
-    last: tts.SynthesizedAudio | None = None
-    words: list[Any] = []
-
-    def events(frames: list[rtc.AudioFrame]) -> list[tts.SynthesizedAudio]:
-        if frames:
-            frames[0].userdata[USERDATA_TIMED_TRANSCRIPT] = words.copy()
-            words.clear()
-        return [dataclasses.replace(last, frame=frame) for frame in frames] if last else []
-
-    try:
-        async for event in audio:
-            frame = event.frame
-            if resampler is None or last is None or last.request_id != event.request_id:
-                for rest in events(resampler.flush() if resampler else []):
-                    yield rest
-                resampler = rtc.AudioResampler(
-                    frame.sample_rate, sample_rate, num_channels=frame.num_channels
-                )
-            last = event
-            words.extend(frame.userdata.get(USERDATA_TIMED_TRANSCRIPT) or ())
-            for out in events(
-                resampler.push(frame) + (resampler.flush() if event.is_final else [])
-            ):
-                yield out
-            if event.is_final:
-                resampler = None
-        for rest in events(resampler.flush() if resampler else []):
-            yield rest
     finally:
         await audio.aclose()
 
@@ -123,7 +77,7 @@ def plan(patch: Patch) -> None:
     patch.require(upstream._TTSStatus, "needs_resampling")
     patch.require(_Streamed, "_input_buffer", "_input_ch")
     patch.uses(_Streamed, "_run", "input_ch")
-    patch.require(tts.AudioEmitter, "_request_id", "_write_ch", "_main_atask")
+    require_emitter(patch)
     patch.require(utils.aio.Chan, "_queue")
     for stream in (_Chunked, _Streamed):
         patch.require(stream, "_fallback_adapter")

@@ -1,0 +1,48 @@
+"""Probes: a copy of a real request, sent to a provider that is down. Its output is discarded."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from ..patching import Slot
+from . import limits
+from .attempt import Attempt
+from .request import Request
+
+_attempt = Slot[Attempt]("probe")
+
+
+def start_probe(request: Request[Any], provider: Any) -> None:
+    """A provider has one at a time. One that has been silent for a timeout makes way."""
+    health, field = request.health, request.probe_field
+    last = _attempt.get(getattr(status := health.status(provider), field, None))
+    if last is not None and last.silence >= request.timeout:
+        setattr(status, field, None)
+        _cancel(last)
+    health.probe(provider, field, lambda: _probe(Attempt(request, provider, is_probe=True)))
+
+
+async def _probe(attempt: Attempt) -> None:
+    attempt.begin()
+    _attempt.set(attempt.task, attempt)
+    request, has_content = attempt.request, False
+    limit = limits.LAST_TIMEOUT * request.timeout
+    timer = asyncio.get_running_loop().call_later(limit, _cancel, attempt)
+    try:
+        async with contextlib.aclosing(request.ask(attempt)) as outputs:
+            async for output in outputs:
+                attempt.note_output()
+                has_content = has_content or request.is_content(attempt, output)
+    finally:
+        timer.cancel()
+        _attempt.clear(attempt.task)
+    if has_content:
+        attempt.reporter.answered()
+        attempt.reporter.served()
+
+
+def _cancel(attempt: Attempt) -> None:
+    attempt.task.cancel()
+    attempt.request.health.background.finish_in_background(attempt.task, attempt.name)

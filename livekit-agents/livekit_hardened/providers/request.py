@@ -1,0 +1,79 @@
+"""What the race needs to know about one kind of request."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from . import repeatable
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
+    from .health import Health
+
+Output = TypeVar("Output")
+
+
+class OutputDue(enum.Enum):
+    """Whether a provider should be giving output now."""
+
+    NO = enum.auto()
+    LIKELY = enum.auto()
+    """Enough to ask the next provider too, but not to give up on this one."""
+    CERTAINLY = enum.auto()
+
+
+class Request(ABC, Generic[Output]):
+    probe_field: str
+    """Where upstream's record of a provider keeps a probe of this kind."""
+    empty_answer_waits = 1.0
+    """For how many timeouts a provider may be silent before a later one's empty answer is used."""
+    in_tool_chain = False
+    """The request goes on from a tool call of the first provider in `order`."""
+
+    def __init__(self, health: Health, timeout: float) -> None:
+        self.health = health
+        self.timeout = timeout if timeout and timeout > 0 else float("inf")
+
+    @abstractmethod
+    def ask(self, attempt: Attempt) -> AsyncGenerator[Output, None]:
+        """Make the request of the attempt's provider."""
+
+    @abstractmethod
+    def is_content(self, attempt: Attempt, output: Output) -> bool:
+        """Whether this output is an answer, and so wins the race."""
+
+    @abstractmethod
+    async def begin_output(self, attempt: Attempt) -> None:
+        """What is delivered from now on is this attempt's."""
+
+    @abstractmethod
+    def deliver(self, output: Output) -> None:
+        """Hand this to the consumer."""
+
+    @abstractmethod
+    def usage_of(self, loser: Attempt, **fields: Any) -> object | None:
+        """Metrics with these fields, for an attempt that was cancelled before it reported any."""
+
+    @abstractmethod
+    def probe(self, provider: Any) -> None:
+        """Find out in the background whether this provider, which is down, has recovered."""
+
+    def order(self) -> list[Any]:
+        """The providers, best first."""
+        return self.health.providers
+
+    def may_race(self, provider: Any) -> bool:
+        return repeatable.may_race(self.health.adapter, provider)
+
+    def may_ask_twice(self, provider: Any) -> bool:
+        return repeatable.may_ask_twice(provider)
+
+    def may_start_over(self) -> bool:
+        """Whether another provider may take over from one whose output has begun."""
+        return False
+
+    def output_due(self, attempt: Attempt) -> OutputDue:
+        return OutputDue.CERTAINLY

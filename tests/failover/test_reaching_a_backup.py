@@ -1,0 +1,237 @@
+"""LLMs and TTSs in an outage: a healthy one is always reached, and nothing is said too often."""
+
+import asyncio
+
+import pytest
+from livekit.agents import (
+    Agent,
+    APIConnectionError,
+    APIConnectOptions,
+    function_tool,
+    llm,
+    tts,
+)
+from livekit.plugins import faults as fakes
+
+from failover.rigs import REQUESTS, Rig, model
+from livekit_hardened import set_hedge_delay
+from livekit_hardened.confirm.support import seconds_per_request
+from support import ends_within, events, now, our_logs, settle
+
+regression = pytest.mark.regression
+STREAMS = [request for request in REQUESTS if request[0] != "stt"]
+
+
+@pytest.fixture(params=REQUESTS, ids="-".join)
+def rig(request, faults):
+    return Rig(faults, *request.param)
+
+
+def mid_output(rig, name="primary"):
+    return f"{name}.chunk" if rig.kind == "llm" else f"{name}.frame"
+
+
+async def die_after(seconds=0.3):
+    await settle(seconds)
+    raise APIConnectionError
+
+
+async def answered_at(rig, patience):
+    """An impatient caller interrupts each request, and so starts the next."""
+    for _ in range(20):
+        try:
+            await asyncio.wait_for(rig.request(), patience)
+            return now()
+        except asyncio.TimeoutError:
+            pass
+    return float("inf")
+
+
+# Silence adds up
+
+
+@regression
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
+async def test_an_impatient_caller_reaches_the_backup_of_a_silent_provider(faults, rig, share):
+    faults.go_silent(rig.primary)
+    assert await answered_at(rig, share * rig.timeout) <= 1.5 * rig.timeout
+    began = now()
+    assert await answered_at(rig, share * rig.timeout) - began <= 1.5 * rig.timeout
+
+
+@regression
+@pytest.mark.parametrize("rig", STREAMS, indirect=True, ids="-".join)
+async def test_and_of_one_that_always_trails_off_after_its_first_word(faults, rig):
+    faults.go_silent(mid_output(rig))
+    assert await answered_at(rig, 0.7 * rig.timeout) <= 2 * rig.timeout
+
+
+@regression
+@pytest.mark.parametrize("kind", ["llm", "tts"])
+async def test_a_caller_who_keeps_saying_hello_is_answered(faults, kind):
+    rig = Rig(faults, kind, "stream" if kind == "tts" else "request")
+    faults.go_silent(rig.primary)
+    async with fakes.offline_session(faults, **{kind: rig.adapter}, stt=None) as session:
+        speaker = session.output.audio
+        await session.start(Agent(instructions=""))
+        while now() < 2 * rig.timeout:
+            await session.interrupt()
+            session.generate_reply(user_input="hello?")
+            await settle(0.8 * rig.timeout)
+        assert speaker.played > 0
+
+
+async def test_an_answer_wipes_out_earlier_silence(faults, rig):
+    for _ in range(3):
+        faults.delay(rig.primary, 0.9 * rig.timeout)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(rig.request(), 0.6 * rig.timeout)
+        faults.recover()
+        assert await rig.request()
+    assert faults.visits(rig.backup) == 0
+
+
+# Anyone can join
+
+
+@regression
+@pytest.mark.parametrize("probe_takes", [0.5, 1000])
+async def test_a_primary_that_has_recovered_joins_the_race(faults, rig, probe_takes):
+    async def fail_and_then_recover():
+        faults.delay(rig.primary, probe_takes, times=1)
+        raise APIConnectionError
+
+    set_hedge_delay(rig.adapter, 1)
+    faults.call(rig.primary, fail_and_then_recover)
+    assert await rig.request()
+    faults.go_silent(rig.backup)
+    assert await ends_within(1.2, rig.request())
+
+
+@regression
+@pytest.mark.parametrize("rig", [r for r in REQUESTS if r[1] != "stream"], indirect=True)
+async def test_even_one_that_failed_earlier_in_this_request(faults, rig):
+    set_hedge_delay(rig.adapter, 1)
+    faults.fail(rig.primary, times=1)
+    faults.go_silent(rig.backup)
+    assert await ends_within(1.2, rig.request())
+
+
+@regression
+@pytest.mark.parametrize("rig", STREAMS, indirect=True, ids="-".join)
+async def test_with_all_down_one_that_dies_in_mid_output_does_not_hide_the_others(faults, rig):
+    await rig.take_both_down()
+    faults.recover()
+    faults.call(mid_output(rig), die_after)
+    await asyncio.gather(rig.request(), return_exceptions=True)
+    assert await asyncio.gather(rig.request(), return_exceptions=True) == [True]
+
+
+# Output that has begun
+
+
+@regression
+async def test_a_stalled_answer_is_replaced_once_the_replacement_is_ready(faults):
+    adapter = llm.FallbackAdapter([model(faults, n) for n in "ab"], retry_on_chunk_sent=True)
+    faults.hang("a.chunk")
+    faults.delay("b.request", 2)
+    answer = await ends_within(7.3, adapter.chat(chat_ctx=llm.ChatContext.empty()).collect())
+    assert (answer.text, now() >= 7) == ("II am b.", True)
+
+
+@regression
+async def test_a_stalled_sentence_is_said_again_by_the_backup(faults):
+    rig = Rig(faults, "tts", "synthesize")
+    faults.hang("primary.frame")
+
+    async def listen():
+        async with rig.adapter.synthesize("one two", conn_options=APIConnectOptions()) as stream:
+            return [audio async for audio in stream]
+
+    heard = await ends_within(10.6, listen())
+    assert seconds_per_request(heard) == pytest.approx([0.1, 0.2], abs=0.03)
+
+
+@regression
+@pytest.mark.parametrize("backup", ["none", "healthy", "dies too", "streams"])
+async def test_the_opening_of_a_sentence_is_said_twice_at_most(faults, backup):
+    voices = [fakes.TTS(faults, name="primary", streaming=False)]
+    if backup != "none":
+        voices.append(fakes.TTS(faults, name="backup", streaming=backup == "streams"))
+    faults.call("primary.frame", die_after)
+    if backup == "dies too":
+        faults.call("backup.frame", die_after)
+    adapter = tts.FallbackAdapter(voices)
+    async with fakes.offline_session(faults, ["One two three four."], tts=adapter) as session:
+        speaker = session.output.audio
+        await session.start(Agent(instructions=""))
+        await session.generate_reply(user_input="hello")
+    is_whole = backup == "healthy"
+    assert speaker.played == pytest.approx(0.1 + (0.4 if is_whole else 0.1), abs=0.04)
+    assert session.history.items[-1].interrupted is not is_whole
+
+
+@regression
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("how", ["generate_reply", "say"])
+async def test_a_reply_that_is_cut_short_is_marked_as_interrupted(faults, streaming, how):
+    adapter = tts.FallbackAdapter([fakes.TTS(faults, streaming=streaming)])
+    async with fakes.offline_session(faults, tts=adapter) as session:
+        errors, marks = events(session, "error"), []
+        session.on("conversation_item_added", lambda e: marks.append(e.item.model_copy()))
+        await session.start(Agent(instructions=""))
+        faults.call("tts.frame", die_after)
+        for _ in range(2):
+            await (session.say("One two three.") if how == "say" else session.generate_reply())
+            faults.recover()
+    assert [item.interrupted for item in marks if item.type == "message"] == [True, False]
+    assert [event.error.recoverable for event in errors] == [False]
+
+
+@pytest.mark.parametrize("point", ["frame", "disconnect"])
+async def test_a_voice_that_drops_loses_no_tool_call_of_its_reply(faults, point):
+    @function_tool
+    async def book():
+        """Book the table."""
+        return "booked"
+
+    async def reply(chat_ctx):
+        if chat_ctx.items[-1].type == "function_call_output":
+            return "It is booked."
+        return ["Let me book that for you now. One moment.", fakes.ToolCall("book")]
+
+    voices = [
+        tts.StreamAdapter(tts=fakes.TTS(faults, streaming=False)),
+        fakes.TTS(faults, name="b"),
+    ]
+    adapter = tts.FallbackAdapter(voices, max_retry_per_tts=0)
+    faults.call(f"tts.{point}", die_after, times=1)
+    faults.delay("llm.chunk", 0.5)
+    session = fakes.offline_session(faults, llm=model(faults, "llm", reply), tts=adapter, stt=None)
+    async with session:
+        await session.start(Agent(instructions="", tools=[book]))
+        await session.generate_reply(user_input="hello")
+    assert faults.unvisited == []
+    assert session.history.items[-1].text_content == "It is booked."
+
+
+# Logs
+
+
+@pytest.mark.parametrize("where", ["at once", "in mid-output"])
+async def test_a_providers_error_is_in_no_message_of_ours(faults, rig, where, caplog):
+    async def quote_the_caller():
+        await settle(0.3)
+        raise APIConnectionError("cannot say 4111 1111")
+
+    caplog.set_level("DEBUG", "livekit.agents")
+    errors = events(rig.adapter, "error")
+    for name in rig.names:
+        is_first = where == "at once" or rig.kind == "stt"
+        faults.call(f"{name}.{rig.path}" if is_first else mid_output(rig, name), quote_the_caller)
+    for _ in range(2):
+        await asyncio.gather(rig.request(), return_exceptions=True)
+        await settle()
+    assert [log.getMessage() for log in our_logs(caplog, 0) if "4111" in log.getMessage()] == []
+    if rig.kind == "tts":  # an LLM's own error is passed on, as on stock
+        assert [event for event in errors if "4111" in event.error.message] == []
