@@ -14,6 +14,8 @@ SLOW_WORK = 20.0
 
 # How often a close that is waiting looks at what it is waiting for.
 LOOK_EVERY = 0.25
+# A look that comes this long after the last was kept waiting by code that blocks, such as a tool's.
+BLOCKED_LOOP = 1.0
 
 # A timer may fire this much before its time.
 TIMER_ERROR = 0.002

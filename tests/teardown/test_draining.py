@@ -154,3 +154,19 @@ async def test_an_output_that_has_stalled_earns_no_time(faults):
     faults.hang("audio_output.frame")
     await closes_in_time(phone.session, drain=True, playing=3)
     assert close_report(phone.session).forced
+
+
+async def test_the_receipt_of_a_payment_that_blocks_the_loop(faults):
+    @llm.function_tool
+    async def pay():
+        """Take the payment with a client that is not async."""
+        await faults.at("bank")
+        await settle()
+        asyncio.get_running_loop()._clock.now += 25
+        return "Paid."
+
+    session = offline_session(faults, [ToolCall("pay"), "That is paid."])
+    await session.start(Agent(instructions="", tools=[pay]))
+    session.generate_reply(user_input="Pay.")
+    await reached(faults, "bank")
+    await assert_drains_whole(session, "That is paid.", takes=25)

@@ -81,7 +81,7 @@ class Timing:
         is_working = False
         with contained(call, "looking for work"):
             is_working = self._note_work()
-        if is_working:
+        if is_working or (self._work and spent > budgets.BLOCKED_LOOP):
             self._postpone(spent)
         else:
             self._drain_left -= spent
