@@ -4,6 +4,7 @@ import asyncio
 import collections
 import dataclasses
 import math
+import re
 
 from livekit import rtc
 from livekit.agents import Agent, APIConnectionError, StopResponse, stt, utils
@@ -34,6 +35,11 @@ class Habits:
     """After its input has ended."""
     waits_for_flush: bool = False
     spelling: dict = dataclasses.field(default_factory=dict)
+    joins_digits: bool = False
+    empty_finals: bool = False
+    """It answers a sound that has no words, as LiveKit Inference does."""
+    reports_speech: str = ""
+    """Its start, and its end: "before" the final transcript, as OpenAI does, or "after"."""
 
 
 class Ear(fakes.STT):
@@ -67,6 +73,20 @@ class Ear(fakes.STT):
         self.connections.clear()
 
 
+class Whisper(fakes.STT):
+    """Not a streaming STT, and one that finds words in any sound."""
+
+    def __init__(self, faults, name="backup"):
+        super().__init__(faults, name=name, streaming=False)
+
+    async def _recognize_impl(self, buffer, **_):
+        await self._faults.at(f"{self.label}.recognize")
+        audio = utils.merge_frames(buffer).data.tobytes()
+        words = b" ".join(re.findall(rb"<words>(.*?)</words>", audio)).decode()
+        data = stt.SpeechData(language="en", text=words or "Thank you.")
+        return stt.SpeechEvent(Type.FINAL_TRANSCRIPT, alternatives=[data])
+
+
 class EarStream(STTStream):
     async def _run(self):
         await self._handle.at("connect")
@@ -83,18 +103,23 @@ class EarStream(STTStream):
 
     async def _listen(self, replies):
         habits, position, words, in_sound = self._stt.habits, 0.0, [], False
-        opened, sound_until = now(), 0.0
+        opened, sound_until, in_speech = now(), 0.0, False
 
-        def reply(kind):
+        def reply(kind, latency=habits.latency):
             heard_at = max(now(), opened + position) if habits.real_time else now()
-            replies.send_nowait((heard_at + habits.latency, kind, list(words)))
+            if latency:
+                replies.send_nowait((heard_at + latency, kind, list(words)))
+            else:
+                self._report(kind, list(words))
 
         async for item in self._input_ch:
             is_flush = not isinstance(item, rtc.AudioFrame)
             is_sound = not is_flush and any(item.data[:1])
-            if is_sound and not in_sound and habits.interims:
+            if is_sound and not in_speech and habits.reports_speech:
+                reply(Type.START_OF_SPEECH, latency=0)
+            elif is_sound and not in_sound and habits.interims:
                 reply(Type.START_OF_SPEECH)
-            in_sound = is_sound
+            in_sound, in_speech = is_sound, in_speech or is_sound
             if is_sound and (word := words_in(item)):
                 self._heard.append(word)
                 words.append((habits.spelling.get(word, word), position))
@@ -103,9 +128,15 @@ class EarStream(STTStream):
             sound_until = position if is_sound else sound_until
             has_paused = not is_sound and position - sound_until >= habits.endpointing
             is_over = is_flush or (has_paused and not habits.waits_for_flush)
-            if words and (is_over or len(words) >= habits.words_per_final):
+            has_ended, in_speech = in_speech and is_over, in_speech and not is_over
+            if has_ended and habits.reports_speech == "before":
+                reply(Type.END_OF_SPEECH, latency=0)
+            is_due = is_over or len(words) >= habits.words_per_final
+            if (words and is_due) or (has_ended and habits.empty_finals):
                 reply(Type.FINAL_TRANSCRIPT)
                 words.clear()
+            if has_ended and habits.reports_speech == "after":
+                reply(Type.END_OF_SPEECH)
             if not is_flush:
                 position += item.duration
                 self._stt.seconds_sent += item.duration
@@ -115,13 +146,19 @@ class EarStream(STTStream):
     async def _answer(self, replies):
         async for due, kind, words in replies:
             await asyncio.sleep(due - now())
-            if not self._stt.is_frozen:
-                alternatives = [self._transcript(words)] if words else []
-                self._event_ch.send_nowait(stt.SpeechEvent(kind, alternatives=alternatives))
+            self._report(kind, words)
+
+    def _report(self, kind, words):
+        if not self._stt.is_frozen:
+            has_text = kind in (Type.INTERIM_TRANSCRIPT, Type.FINAL_TRANSCRIPT)
+            alternatives = [self._transcript(words)] if has_text else []
+            self._event_ch.send_nowait(stt.SpeechEvent(kind, alternatives=alternatives))
 
     def _transcript(self, words):
         data = stt.SpeechData(language="en", text=" ".join(word for word, _ in words))
-        if self._stt.habits.timestamps:
+        if self._stt.habits.joins_digits:
+            data.text = re.sub(r"(?<=\b\d) (?=\d\b)", "", data.text)
+        if words and self._stt.habits.timestamps:
             starts = [(word, at + self.start_time_offset) for word, at in words]
             data.words = [TimedString(word, at, at + FRAME_SECONDS) for word, at in starts]
             data.start_time = data.words[0].start_time
@@ -138,7 +175,7 @@ class Talker:
         self.primary, self.backup = self.ears[0], self.ears[min(1, len(habits) - 1)]
         self.faults, self.adapter = faults, stt.FallbackAdapter(self.ears, **options)
         self._changes = events(self.adapter, "stt_availability_changed")
-        self.said, self.finals = [], []
+        self.said, self.finals, self.turns = [], [], []
 
     @property
     def changes(self):
@@ -187,7 +224,7 @@ class Phone(Talker):
     turn_detection = "vad"
 
     async def __aenter__(self):
-        note = self.note
+        note, turns = self.note, self.turns
 
         class Listener(Agent):
             async def stt_node(self, audio, model_settings):
@@ -196,6 +233,7 @@ class Phone(Talker):
                     yield event
 
             async def on_user_turn_completed(self, turn_ctx, new_message):
+                turns.append(new_message.text_content)
                 raise StopResponse
 
         self.session = fakes.offline_session(

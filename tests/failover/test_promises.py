@@ -1,21 +1,17 @@
 """What docs/failover.md and docs/stt-failover.md say, where no other test holds it."""
 
-import asyncio
 import math
 
 import pytest
 from livekit.agents import Agent, APIConnectOptions, APIError, function_tool, llm
 from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import faults as fakes
-from livekit.plugins.faults.audio import tone
 
 from failover.rigs import REQUESTS, Rig
-from failover.talk import Phone, Wire
 from failover.test_health import fail_then
 from failover.test_race import seconds_to_answer
 from failover.test_race_streams import models
 from failover.test_realtime import texts, three_models
-from failover.test_stt_stream import Line
 from livekit_hardened import set_hedge_delay
 from support import ROOT, before, events, now, python, reached, settle
 from teardown.test_promises import note_cancellation, run_sample
@@ -174,144 +170,6 @@ fakes.run(main("tts", "stream"))
 def test_without_the_teardown_fix_a_probe_outlives_its_session_until_its_timeout():
     result = python("-c", WITHOUT_TEARDOWN, cwd=ROOT / "tests", DISABLE="teardown")
     assert result.stdout.split() == ["['primary']", "[]"] * 2, result.stderr
-
-
-# A streaming STT
-
-
-async def test_the_sample_for_an_stt(faults):
-    phone = Phone(faults, PLAIN, PLAIN)
-    ears = {"primary": phone.primary, "backup": phone.backup}
-    phone.adapter = (await run_sample("stt-failover.md", "set_hedge_delay(", **ears)).adapter
-    async with phone:
-        phone.primary.is_frozen = True
-        await phone.say("hello", pause=1.5)
-        assert phone.heard == ["hello"]
-
-
-async def test_a_backup_gets_one_utterance_and_is_closed_after_two_timeouts(faults):
-    phone = Phone(faults, PLAIN, PLAIN)
-    set_hedge_delay(phone.adapter, 1)
-    async with phone:
-        await phone.keep_quiet(30)
-        await phone.cough(2)
-        await phone.keep_quiet(20.5)
-        assert phone.streams == [(1, 1), (1, 1)]
-        await phone.keep_quiet(1)
-        assert phone.streams == [(1, 1), (1, 0)]
-    assert phone.backup.seconds_sent == pytest.approx(1 + 2 + 3, abs=0.25)
-
-
-@pytest.mark.parametrize(("delay", "seconds"), [(None, 10), (1, 10), (15, 15)])
-async def test_when_unread_audio_goes_to_the_backup(faults, delay, seconds):
-    faults.hang("primary.connect")
-    wire = Wire(faults, PLAIN, PLAIN)
-    set_hedge_delay(wire.adapter, delay)
-    async with wire:
-        await wire.say("hello", pause=seconds - 0.5)
-        assert faults.opened["backup"] == 0
-        await wire.say("again", pause=1)
-        assert wire.heard == wire.said
-
-
-@pytest.mark.parametrize(("delay", "seconds"), [(None, 30 + 10), (1, 1)])
-async def test_when_a_recording_goes_to_the_backup(faults, delay, seconds):
-    wire = Wire(faults, {"stays_open": True}, PLAIN)
-    set_hedge_delay(wire.adapter, delay)
-    wire.primary.is_frozen = True
-    async with wire:
-        for frame in [fakes.speech("hello"), *[tone(level=0)] * 299]:
-            wire.push(frame)
-        wire.stream.end_input()
-        await wire.reading
-        assert (wire.heard, now()) == (["hello"], pytest.approx(seconds, abs=0.3))
-
-
-async def test_an_interim_transcript_restarts_the_delay(faults):
-    phone = Phone(faults, {"interims": True, "latency": 0.9, "endpointing": 0.6}, PLAIN)
-    set_hedge_delay(phone.adapter, 1)
-    async with phone:
-        await phone.say("hello", pause=1.2)
-        assert phone.heard == []
-        await phone.keep_quiet(2)
-        assert (phone.heard, faults.opened["backup"]) == (["hello"], 0)
-
-
-async def test_the_stream_stays_with_the_winner(faults):
-    phone = Phone(faults, PLAIN, PLAIN)
-    set_hedge_delay(phone.adapter, 1)
-    async with phone:
-        phone.primary.is_frozen = True
-        await phone.say("hello", pause=2)
-        phone.primary.is_frozen = False
-        await phone.say("again", pause=100)
-        assert (phone.heard, phone.changes, phone.streams) == (phone.said, [], [(1, 0), (1, 1)])
-
-
-@pytest.mark.parametrize(
-    ("last", "seconds", "fails"),
-    [("transcript", 30, False), ("sound", 120, False), ("interim words", 120, True)],
-)
-async def test_how_long_a_stream_outlives_its_input(faults, last, seconds, fails):
-    async with Wire(faults, {"stays_open": True, "interims": last == "interim words"}) as wire:
-        await wire.say("goodbye")
-        if last == "sound":
-            await wire.cough()
-        elif last == "interim words":
-            await wire.speak("and")
-            await settle()
-            wire.primary.is_frozen = True
-        wire.stream.end_input()
-        began = now()
-        [outcome] = await asyncio.gather(wire.reading, return_exceptions=True)
-        assert now() - began == pytest.approx(seconds, abs=0.3)
-        assert (isinstance(outcome, APIError), wire.changes) == (fails, [DOWN] * fails)
-
-
-async def test_a_replay_begins_3_s_before_the_unread_audio(faults):
-    async with Phone(faults, PLAIN, PLAIN) as phone:
-        await phone.say("hello", pause=30)
-        phone.primary.die()
-        await settle(0.01)
-        assert phone.backup.seconds_sent == pytest.approx(3, abs=0.15)
-
-
-@pytest.mark.parametrize(("reads", "seconds"), [(True, 60), (False, 10)])
-async def test_when_a_probe_with_nothing_to_hear_is_replaced(faults, reads, seconds):
-    async def fail():
-        faults.delay("primary.connect", 0 if reads else 1000)
-        raise RuntimeError("down")
-
-    faults.call("primary.connect", fail)
-    line = Line(faults)
-    await line.keep_quiet(seconds)
-    assert faults.opened["primary"] == 2
-    await line.keep_quiet(3)
-    assert faults.opened["primary"] == 3
-
-
-async def test_without_a_vad_a_deaf_stt_looks_like_a_quiet_caller(faults):
-    async with Wire(faults, PLAIN, PLAIN) as wire:
-        wire.primary.is_frozen = True
-        await wire.say("hello", pause=130)
-        assert (wire.heard, wire.changes, faults.opened["backup"]) == ([], [], 0)
-
-
-async def test_a_backup_takes_over_with_words_that_the_primary_took_for_noise(faults):
-    phone = Phone(faults, {"spelling": {"ahem": ""}}, PLAIN)
-    async with phone:
-        await phone.say("ahem", pause=11)
-        assert (phone.heard, phone.changes[0]) == (["ahem"], DOWN)
-
-
-@pytest.mark.parametrize(("seconds", "at_its_end"), [(45, True), (55, False)])
-async def test_when_an_stt_that_froze_during_a_monologue_is_found_out(faults, seconds, at_its_end):
-    async with Phone(faults, PLAIN, PLAIN) as phone:
-        phone.primary.is_frozen = True
-        await phone.say(seconds * 10, pause=11)
-        assert phone.heard == phone.said * at_its_end
-        await phone.say("hello", pause=11)
-        assert phone.heard[-1] == "hello"
 
 
 # Realtime swaps

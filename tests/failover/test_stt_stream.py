@@ -160,7 +160,7 @@ async def test_a_probe_that_reads_but_never_transcribes_is_replaced(faults):
     faults.fail("primary.connect", times=1)
     faults.go_silent("primary.transcript")
     line = Line(faults)
-    await line.talk(15, pause=1)
+    await line.talk(35, pause=1)
     assert (faults.opened["primary"], faults.still_open) == (3, ["backup", "primary"])
 
 
@@ -192,5 +192,5 @@ async def test_random_outages_lose_repeat_and_reorder_nothing(faults, seed):
     assert line.transcripts == line.sent
     for name in ("primary", "backup"):
         states = [available for label, available in line.changes if label == name]
-        assert states == [False, True] * (len(states) // 2)
+        assert states == ([False, True] * len(states))[: len(states)]
     assert (faults.still_open, other_tasks()) == ([], set())

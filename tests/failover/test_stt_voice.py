@@ -12,7 +12,7 @@ from livekit.plugins.faults.audio import tone
 
 from failover.talk import Phone
 from livekit_hardened import set_hedge_delay
-from livekit_hardened.fixes.failover import stt_owed
+from livekit_hardened.fixes.failover import stt_stream
 from support import before, now, other_tasks, reached, settle
 
 regression = pytest.mark.regression
@@ -29,8 +29,8 @@ def phone_with_delay(delay, faults, *habits):
 
 @regression
 @either
-@pytest.mark.parametrize(("delay", "changes"), [(None, [DOWN]), (1, [])])
-async def test_a_frozen_provider_is_replaced_after_the_delay(faults, habits, delay, changes):
+@pytest.mark.parametrize("delay", [None, 1])
+async def test_a_frozen_provider_is_replaced_after_the_delay(faults, habits, delay):
     async with phone_with_delay(delay, faults, habits, habits) as phone:
         await phone.say("good morning")
         phone.primary.is_frozen = True
@@ -39,7 +39,7 @@ async def test_a_frozen_provider_is_replaced_after_the_delay(faults, habits, del
         await phone.keep_quiet(0.5)
         assert phone.heard == phone.said
         await phone.say("thank you")
-        assert (phone.heard, phone.changes) == (phone.said, changes)
+        assert (phone.heard, phone.changes) == (phone.said, [])
         assert "morning" not in phone.backup.heard
     assert (faults.still_open, other_tasks()) == ([], set())
 
@@ -60,7 +60,7 @@ async def test_a_frozen_backup_is_passed_over(faults):
     async with Phone(faults, PLAIN, PLAIN, PLAIN) as phone:
         phone.primary.is_frozen = phone.backup.is_frozen = True
         await phone.say("hello", pause=21)
-        assert (phone.heard, phone.changes) == (["hello"], [DOWN, ("backup", False)])
+        assert (phone.heard, phone.changes) == (["hello"], [])
 
 
 @regression
@@ -83,12 +83,13 @@ async def test_a_rival_serves_if_the_primary_dies_while_it_is_being_asked(faults
 
 
 @regression
-async def test_three_losses_in_a_row_mark_a_provider_down(faults):
-    phone = phone_with_delay(1, faults, PLAIN, PLAIN)
+@pytest.mark.parametrize("delay", [None, 1])
+async def test_three_losses_in_a_row_mark_a_provider_down(faults, delay):
+    phone = phone_with_delay(delay, faults, PLAIN, PLAIN)
     phone.primary.is_frozen = True
     for changes in ([], [], [DOWN]):
         async with phone:
-            await phone.say("hello", pause=2)
+            await phone.say("hello", pause=12)
         assert (phone.heard, phone.changes) == (phone.said, changes)
 
 
@@ -237,9 +238,9 @@ async def test_a_close_ends_the_rivals(faults):
 
 
 @pytest.mark.own_bug
-@pytest.mark.parametrize("method", ["note_final", "voice_ended", "tidy", "spans"])
+@pytest.mark.parametrize("method", ["note_final", "begin", "tidy", "spans"])
 async def test_a_bug_in_our_bookkeeping_costs_the_call_nothing(faults, monkeypatch, caplog, method):
-    monkeypatch.setattr(stt_owed.Owed, method, lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(stt_stream.untranscribed.Untranscribed, method, lambda *_, **__: 1 / 0)
     async with Phone(faults, PLAIN, PLAIN) as phone:
         await phone.say("one", pause=4)
         phone.primary.die()

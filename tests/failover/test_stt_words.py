@@ -58,6 +58,54 @@ async def test_without_timestamps_the_reported_part_is_cut_off(faults, sentence,
 
 
 @regression
+@pytest.mark.parametrize("fault", ["dies", "freezes"])
+@pytest.mark.parametrize("pause", [0, 0.3])
+@pytest.mark.parametrize("digit", ["5", "five"])
+async def test_new_digits_are_not_taken_for_reported_ones(faults, fault, pause, digit):
+    first = {"words_per_final": 6, "latency": 0.1, "spelling": {"5": digit}}
+    async with Phone(faults, first, {"joins_digits": True}) as phone:
+        await phone.speak("my number is 5 5 5")
+        await phone.cough(0.7)
+        if fault == "dies":
+            phone.primary.die()
+        phone.primary.is_frozen = True
+        await phone.keep_quiet(pause)
+        await phone.say("1 2 3 4", pause=12)
+        assert phone.heard == ["my", "number", "is", digit, digit, digit, "1234"]
+
+
+@regression
+@pytest.mark.parametrize("fault", ["dies", "freezes"])
+@pytest.mark.parametrize("spelling", [{}, {"pay": "paid", "25": "twenty five"}])
+async def test_an_utterance_in_which_the_vad_restarted_is_reported_once(faults, fault, spelling):
+    async with Phone(faults, PLAIN, {"spelling": spelling}) as phone:
+        await phone.speak("pay")
+        await phone.cough(1)
+        faults.fail("vad.frame", times=1)
+        await phone.cough(2)
+        await phone.say("25", pause=3)
+        if fault == "dies":
+            phone.primary.die()
+        phone.primary.is_frozen = True
+        await phone.say("thanks", pause=12)
+        assert phone.heard == phone.said
+
+
+@regression
+@pytest.mark.parametrize("words_before_the_final", [1, 4, 7])
+async def test_speech_reported_before_a_late_final_is_replayed(faults, words_before_the_final):
+    """With no VAD and no timestamps, as OpenAI's."""
+    async with Wire(faults, {"reports_speech": "before", "latency": 1}, PLAIN) as wire:
+        await wire.say(3, pause=1.1 - words_before_the_final / 10)
+        await wire.speak(words_before_the_final + 2)
+        if len(wire.finals) != 1:
+            raise RuntimeError("the first final has not come")
+        wire.primary.die()
+        await wire.say(2)
+        assert wire.heard == wire.said
+
+
+@regression
 @pytest.mark.parametrize(("line", "habits"), [(Phone, PLAIN), (Phone, TIMED), (Wire, TIMED)])
 async def test_the_plugins_own_retry_gets_the_utterance_again(faults, line, habits):
     async with line(faults, habits, habits) as caller:
@@ -123,7 +171,7 @@ async def test_a_provider_that_is_redialled_for_ever_is_replaced(faults):
     faults.call("primary.connect", time_out)
     async with Wire(faults, PLAIN, PLAIN, max_retry_per_stt=1000) as wire:
         await wire.say("hello", pause=10.5)
-        assert (wire.heard, wire.changes) == (["hello"], [DOWN])
+        assert (wire.heard, wire.changes) == (["hello"], [])
 
 
 @pytest.mark.parametrize("line", [Phone, Wire])

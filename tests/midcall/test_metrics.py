@@ -108,7 +108,7 @@ async def test_a_race_counts_its_winner_and_its_loser(faults, counted, kind, pat
     assert counted("failovers_total") == {}
 
 
-async def test_a_deaf_stt_stream_loses_a_race_and_fails_over(faults, counted):
+async def test_a_deaf_stt_stream_loses_a_race(faults, counted):
     async with Phone(faults, {}, {}) as phone:
         await phone.say("good morning")
         phone.primary.is_frozen = True
@@ -118,7 +118,7 @@ async def test_a_deaf_stt_stream_loses_a_race_and_fails_over(faults, counted):
         ("stt", "primary", "0", "lost"): 1,
         ("stt", "backup", "1", "won"): 1,
     }
-    assert counted("failovers_total") == {("stt", "primary", "0"): 1}
+    assert counted("failovers_total") == {}
 
 
 @pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6.5")

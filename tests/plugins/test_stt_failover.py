@@ -39,7 +39,6 @@ async def test_words_spoken_during_an_unanswered_handshake_reach_the_backup(tmp_
         await call.ask()
         await call.hang_up()
         assert call.transcript() == exchange(stt="backup")
-        assert call.stt.changes == ["primary down"]
 
 
 @pytest.mark.regression

@@ -41,8 +41,8 @@ async def test_a_healthy_primary_causes_no_request_to_a_backup(delay, latency):
 
 @regression
 @pytest.mark.parametrize("fault", ["frozen", "silent"])
-@pytest.mark.parametrize(("delay", "changes"), [(1, []), (None, ["primary down"])])
-async def test_a_primary_that_goes_deaf_is_replaced_with_the_words(fault, delay, changes):
+@pytest.mark.parametrize("delay", [1, None])
+async def test_a_primary_that_goes_deaf_is_replaced_with_the_words(fault, delay):
     async def scene(plugin):
         async with SttCall(plugin, delay) as call:
             await call.start()
@@ -53,7 +53,7 @@ async def test_a_primary_that_goes_deaf_is_replaced_with_the_words(fault, delay,
             await call.ask(QUESTION, patience=5)
             return call.heard, call.stt.changes
 
-    expected = by("primary", "backup", "backup"), changes
+    expected = by("primary", "backup", "backup"), []
     assert await on_each(scene) == dict.fromkeys(STTS, expected)
 
 
@@ -65,9 +65,9 @@ async def test_words_spoken_during_an_unanswered_handshake_reach_the_backup():
             await call.start()
             await struck(call.primary)
             await call.ask(QUESTION, patience=15)
-            return call.heard, call.stt.changes
+            return call.heard
 
-    assert await on_each(scene) == dict.fromkeys(STTS, (by("backup"), ["primary down"]))
+    assert await on_each(scene) == dict.fromkeys(STTS, by("backup"))
 
 
 @regression

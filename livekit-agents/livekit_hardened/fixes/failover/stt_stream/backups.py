@@ -1,0 +1,110 @@
+"""Asks other providers about the audio that the serving one is late with."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from livekit.agents.stt import STT
+
+from ....providers.health import Health
+from . import limits
+from .feed import Feed
+from .output_due import OutputDue
+from .provider_stream import ProviderStream, is_batch
+from .untranscribed import Utterance
+
+
+class _Asked(NamedTuple):
+    again_at: float = 0.0
+    until: float = 0.0
+    """It has had its say on the audio before this position."""
+
+
+class Backups:
+    def __init__(
+        self,
+        health: Health,
+        due: OutputDue,
+        feed: Feed,
+        open_stream: Callable[[STT[Any]], ProviderStream | None],
+    ) -> None:
+        self.streams: list[ProviderStream] = []
+        self._health, self._due, self._feed, self._open = health, due, feed, open_stream
+        self._asked: dict[int, _Asked] = {}  # by id, since the serving provider was last on time
+        self._ask_next_at = 0.0
+
+    @property
+    def providers(self) -> list[STT[Any]]:
+        return [stream.provider for stream in self.streams]
+
+    def review(self, serving: ProviderStream, now: float) -> list[float]:
+        """Ask, feed and drop backups. Returns the loop times at which more may be due."""
+        due = self._due
+        overdue, is_stalled = due.overdue(serving, now), now >= due.stalls_at(serving)
+        if not ((overdue or is_stalled) and due.can_replay_after(serving, overdue)):
+            self.dismiss_all()
+            return []
+        for stream in [s for s in self.streams if now >= self._ends_at(s, overdue)]:
+            if stream.unread_since() < math.inf:
+                self._asked[id(stream.provider)] = _Asked(again_at=now)
+            self.dismiss(stream)
+        while (ask_at := self._ask_next(serving, overdue, is_stalled, now)) <= now:
+            pass
+        for stream in self.streams:
+            if is_stalled:
+                self._feed.go_live(stream)
+            else:
+                self._feed.send_overdue(stream, *self._sort(overdue, stream.provider))
+        return [ask_at, *(self._ends_at(stream, overdue) for stream in self.streams)]
+
+    def note_failure(self, provider: STT[Any]) -> None:
+        again_at = asyncio.get_running_loop().time() + limits.ASK_AGAIN
+        self._asked[id(provider)], self._ask_next_at = _Asked(again_at), 0.0
+
+    def dismiss(self, stream: ProviderStream) -> None:
+        self.streams.remove(stream)
+        self._feed.dismiss(stream)
+
+    def dismiss_all(self, but: ProviderStream | None = None) -> None:
+        while self.streams:
+            if (stream := self.streams.pop()) is not but:
+                self._feed.dismiss(stream)
+        self._asked.clear()
+        self._ask_next_at = 0.0
+
+    def _ends_at(self, stream: ProviderStream, overdue: list[Utterance]) -> float:
+        """When it has read nothing, or found nothing, for long enough."""
+        patience = limits.SECOND_OPINION * self._due.timeout if overdue else math.inf
+        return min(stream.unread_since() + self._due.timeout, stream.opened_at + patience)
+
+    def _ask_next(
+        self, serving: ProviderStream, overdue: list[Utterance], is_stalled: bool, now: float
+    ) -> float:
+        """One for each delay, the longest unasked first. Returns when that was, or will be."""
+        health, candidates = self._health, []
+        for provider in sorted(health.providers, key=health.available, reverse=True):
+            asked = self._asked.get(id(provider), _Asked())
+            until, _ = self._sort(overdue, provider)
+            is_free = provider is not serving.provider and provider not in self.providers
+            if is_free and (until > asked.until or (is_stalled and not asked.until)):
+                candidates.append((asked.again_at, until, provider))
+        if not candidates:
+            return math.inf
+        again_at, until, provider = min(candidates, key=lambda candidate: candidate[0])
+        if (ask_at := max(again_at, self._ask_next_at)) <= now:
+            self._asked[id(provider)] = _Asked(now, until or self._due.buffer.end)
+            self._ask_next_at = now + self._due.delay
+            if stream := self._open(provider):
+                self.streams.append(stream)
+        return ask_at
+
+    def _sort(self, overdue: list[Utterance], provider: STT[Any]) -> tuple[float, list[Utterance]]:
+        """Where the audio ends that is worth asking this provider about, and what to leave out.
+
+        Models such as Whisper make up words for a cough.
+        """
+        coughs = self._due.coughs(overdue) if is_batch(provider) else []
+        return max((u.closed for u in overdue if u not in coughs), default=0.0), coughs

@@ -1,0 +1,206 @@
+"""One provider serves the stream. While its transcript is late, backups are asked as well.
+
+It is replaced on proof: when it fails, or when a backup finds words that it has not reported.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from typing import Any
+
+from livekit.agents import APIConnectionError, APITimeoutError
+from livekit.agents.log import logger as upstream_logger
+from livekit.agents.stt import STT, SpeechEvent, SpeechEventType
+from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
+
+from ....providers.health import Health
+from ....seams import upstream_is_at_least
+from .backups import Backups
+from .feed import Feed, guard
+from .limits import LOOP_BLOCKED
+from .output_due import OutputDue
+from .probes import Probes
+from .provider_stream import ProviderStream
+from .repeats import Repeats, text_of
+from .replay_buffer import Span
+
+_FINAL = SpeechEventType.FINAL_TRANSCRIPT
+
+
+class _EndedEarly(APIConnectionError):
+    """A provider's stream has ended without an error, while its input was open."""
+
+
+def _has_new_words(backup: ProviderStream, event: SpeechEvent) -> bool:
+    """What comes before them is held, and passed on if this backup takes over."""
+    has_words = event.type == _FINAL and bool(text_of(event))
+    if has_words and not backup.repeats.might_explain(event):
+        return True
+    if has_words or event.type in (SpeechEventType.START_OF_SPEECH, SpeechEventType.END_OF_SPEECH):
+        backup.held.append(event)
+    return False
+
+
+class Failover:
+    def __init__(self, outer: FallbackRecognizeStream, health: Health, due: OutputDue) -> None:
+        self._outer, self._health, self._due = outer, health, due
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._feed = Feed(outer, due, health.background, self._changed.set)
+        self._backups = Backups(health, due, self._feed, self._open)
+        self._probes = Probes(health, self._feed)
+        self._serving: ProviderStream | None = None
+        self._failed: list[STT[Any]] = []  # since a provider last worked
+        self._error: Exception | None = None
+        self._is_finished = False
+
+    async def run(self) -> None:
+        try:
+            self._replace_serving()
+            while self._serving and not self._is_finished:
+                self._changed.clear()
+                next_review = self._loop.time() + self._due.timeout
+                with guard("judging an STT"):
+                    next_review = self._review(self._serving)
+                await self._sleep_until(next_review)
+        finally:
+            self._backups.dismiss_all()
+            await self._feed.aclose(self._serving)
+        if not (self._is_finished or isinstance(self._error, _EndedEarly)):
+            labels = [provider.label for provider in self._health.providers]
+            raise APIConnectionError(f"all STTs failed ({labels})")
+
+    def _review(self, serving: ProviderStream) -> float:
+        """Do what is due, and return the loop time at which to look again."""
+        due, now = self._due, self._loop.time() + 1e-6  # a timer may fire that much early
+        if now >= (gives_up_at := due.gives_up_at(serving)):
+            if due.has_interim_words or serving.unread_since() < math.inf:
+                self._on_end(serving, APITimeoutError("it was silent for too long"))
+            else:
+                self._is_finished = True
+            return now
+        times = [gives_up_at, due.stalls_at(serving), *due.deadlines(serving).values()]
+        times += self._backups.review(serving, now)
+        self._probes.review(serving.provider, self._backups.providers)
+        # At least once a timeout, since a stall can begin with any frame, unannounced.
+        return min([now + due.timeout, *(when for when in times if when > now)])
+
+    async def _sleep_until(self, when: float) -> None:
+        timer = self._loop.call_at(when, self._changed.set) if when < math.inf else None
+        try:
+            await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()
+        if self._loop.time() > when + LOOP_BLOCKED:
+            await asyncio.sleep(LOOP_BLOCKED)
+
+    # Who serves
+
+    def _replace_serving(self) -> None:
+        """With a backup that is being asked; else one that is available; else any untried."""
+        providers, available = self._health.providers, self._health.available
+        while self._serving is None:
+            untried = (provider for provider in providers if provider not in self._failed)
+            provider = next(filter(available, providers), next(untried, None))
+            if self._backups.streams:
+                self._promote(self._backups.streams[0])
+            elif provider is None:
+                return
+            elif stream := self._open(provider):
+                self._promote(stream)
+
+    def _open(self, provider: STT[Any]) -> ProviderStream | None:
+        try:
+            stream = self._feed.open(provider, self._on_event, self._on_end)
+        except Exception as error:
+            self._note_failure(provider, error)
+            return None
+        stream.on_reconnect(lambda: self._resend(stream))
+        return stream
+
+    def _promote(self, stream: ProviderStream) -> None:
+        if self._serving:
+            self._feed.dismiss(self._serving)
+        self._serving, outer = stream, self._outer
+        self._backups.dismiss_all(but=stream)
+        if upstream_is_at_least("1.8.10"):
+            stream.stream._on_provider_progress = outer._mark_provider_progress
+        if upstream_is_at_least("1.9.0"):
+            outer._main_stream = stream.stream  # type: ignore[attr-defined, unused-ignore]
+        self._feed.serve(stream)
+        self._due.last_progress = self._loop.time()
+        while stream.held:
+            outer._event_ch.send_nowait(stream.held.popleft())
+        self._changed.set()
+
+    def _resend(self, stream: ProviderStream) -> None:
+        """The plugin is reconnecting, and what its last connection had read is gone with it."""
+        with guard("replaying audio"):
+            if stream is self._serving and self._due.can_replay_after(stream):
+                self._due.leave(stream)
+                stream.rewind(lambda: self._feed.serve(stream))
+            elif stream in self._backups.streams:
+                stream.rewind(lambda: self._feed.stop(stream))
+                self._changed.set()  # the review feeds it again
+
+    # What the providers say
+
+    def _on_event(self, stream: ProviderStream, event: SpeechEvent) -> None:
+        fresh: SpeechEvent | None = event
+        with guard("reading a transcript"):
+            place = stream.place_of(event) if event.type == _FINAL else None
+            stream.correct_times(event, self._outer)
+            fresh = stream.repeats.remove(event)
+            if not (fresh and (stream is self._serving or _has_new_words(stream, fresh))):
+                return
+            if fresh.type == _FINAL:
+                self._on_final(stream, text_of(fresh), place)
+            elif self._due.note_event(stream, fresh):
+                self._changed.set()
+        if stream is self._serving and fresh:
+            self._outer._fallback_adapter._active_instance = stream.provider
+            self._outer._event_ch.send_nowait(fresh)
+
+    def _on_final(self, stream: ProviderStream, text: str, place: Span | None) -> None:
+        health, winner, read = self._health, stream.provider, stream.read_until()
+        racing = (self._serving, *self._backups.streams)
+        if losers := [other.provider for other in racing if other and other is not stream]:
+            health.count_race(winner, losers)
+        if stream is not self._serving:
+            upstream_logger.warning("%s was late, switching to %s", losers[0].label, winner.label)
+            for loser in losers:
+                health.reporter(loser, probe=False).lost()
+            self._promote(stream)
+        self._backups.dismiss_all()
+        if text:
+            stream.repeats = Repeats()
+            self._failed.clear()
+            health.reporter(winner, probe=False).won()
+            health.announce(winner, True)
+        self._due.note_final(text, place, read)
+
+    def _on_end(self, stream: ProviderStream, error: Exception | None) -> None:
+        self._changed.set()
+        if error is None and not stream.stream._input_ch.closed:
+            error = _EndedEarly("its stream ended before the audio did")
+        if stream is not self._serving:
+            self._backups.dismiss(stream)
+        elif error is None:
+            self._is_finished = True
+        else:
+            if stream.read_at - stream.opened_at > self._due.timeout:
+                self._failed.clear()  # it worked for so long that the others may have recovered
+            self._feed.dismiss(stream)
+            self._serving = None
+        if error:
+            self._note_failure(stream.provider, error)
+            self._replace_serving()
+
+    def _note_failure(self, provider: STT[Any], error: Exception) -> None:
+        message = "%s failed, switching to next STT"
+        upstream_logger.warning(message, provider.label, exc_info=error, extra={"streamed": True})
+        self._error = error
+        self._failed += [provider] * (provider not in self._failed)
+        self._backups.note_failure(provider)
+        self._health.reporter(provider, probe=False).failed()
