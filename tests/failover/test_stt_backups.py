@@ -54,6 +54,7 @@ async def test_whisper_is_not_asked_about_a_cough(faults, delay, empty_finals):
     ("options", "pause"),
     [
         ({"eot_timeout_ms": 3000}, 2.2),
+        ({"endpointing": 3.0}, 2.2),
         ({"extra_kwargs": {"turn_end_timeout_ms": 11000}}, 10.5),
         ({"turn_detection": {"type": "semantic_vad"}}, 3.5),
     ],
@@ -172,6 +173,34 @@ async def test_a_backup_that_was_deaf_gets_a_new_connection_when_the_caller_trie
         await phone.keep_quiet(25)
         await phone.say("hello", pause=11)
         assert (phone.heard, faults.opened["backup"]) == (phone.said, 2)
+
+
+@regression
+@pytest.mark.parametrize("is_known", [True, False])
+async def test_a_known_provider_gets_a_new_connection_when_no_backup_helps(faults, is_known):
+    phone = Phone(faults, PLAIN, PLAIN)
+    primary = fakes.STT(faults, name="primary") if is_known else phone.primary
+    phone.adapter = stt.FallbackAdapter([primary, phone.backup])
+    phone.primary.is_frozen = phone.backup.is_frozen = True
+    async with phone:
+        faults.go_silent("primary.transcript")
+        await phone.say(20, pause=15)
+        faults.recover()
+        await phone.keep_quiet(6)
+        assert (phone.heard, faults.opened["primary"]) == (phone.said * is_known, 1 + is_known)
+        assert faults.opened["backup"] == 1
+
+
+async def test_a_second_connection_that_is_refused_marks_nobody_down(faults):
+    phone = Phone(faults, PLAIN)
+    phone.adapter = stt.FallbackAdapter([fakes.STT(faults, name="primary")])
+    changes = events(phone.adapter, "stt_availability_changed")
+    async with phone:
+        faults.fail("primary.connect")
+        await phone.cough(2)
+        await phone.keep_quiet(12)
+        await phone.say("hello")
+        assert (phone.heard, changes) == (["hello"], [])
 
 
 @regression

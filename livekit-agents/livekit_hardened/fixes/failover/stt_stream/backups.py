@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from livekit.agents.stt import STT
 
 from ....providers.health import Health
+from ....providers.repeatable import may_ask_twice
 from . import limits
 from .feed import Feed
 from .output_due import OutputDue
@@ -57,7 +58,9 @@ class Backups:
             if is_stalled:
                 self._feed.go_live(stream)
             else:
-                self._feed.send_overdue(stream, *self._sort(overdue, stream.provider))
+                self._feed.send_overdue(
+                    stream, *self._worth_asking(stream.provider, serving, overdue)
+                )
         return [ask_at, *(self._ends_at(stream, overdue) for stream in self.streams)]
 
     def note_failure(self, provider: STT[Any]) -> None:
@@ -85,11 +88,13 @@ class Backups:
     ) -> float:
         """One for each delay, the longest unasked first. Returns when that was, or will be."""
         health, candidates = self._health, []
-        for provider in sorted(health.providers, key=health.available, reverse=True):
+        others = [provider for provider in health.providers if provider is not serving.provider]
+        itself = [serving.provider] * may_ask_twice(serving.provider)  # on a new connection
+        for provider in (*sorted(others, key=health.available, reverse=True), *itself):
             asked = self._asked.get(id(provider), _Asked())
-            until, _ = self._sort(overdue, provider)
-            is_free = provider is not serving.provider and provider not in self.providers
-            if is_free and (until > asked.until or (is_stalled and not asked.until)):
+            until, _ = self._worth_asking(provider, serving, overdue)
+            has_news = until > asked.until or (is_stalled and not asked.until)
+            if has_news and provider not in self.providers:
                 candidates.append((asked.again_at, until, provider))
         if not candidates:
             return math.inf
@@ -101,10 +106,13 @@ class Backups:
                 self.streams.append(stream)
         return ask_at
 
-    def _sort(self, overdue: list[Utterance], provider: STT[Any]) -> tuple[float, list[Utterance]]:
-        """Where the audio ends that is worth asking this provider about, and what to leave out.
+    def _worth_asking(
+        self, provider: STT[Any], serving: ProviderStream, overdue: list[Utterance]
+    ) -> tuple[float, list[Utterance]]:
+        """Where the audio for this provider ends, and the coughs to leave out of it.
 
-        Models such as Whisper make up words for a cough.
+        Models such as Whisper make up words for one, and the serving provider has had its say.
         """
-        coughs = self._due.coughs(overdue) if is_batch(provider) else []
+        is_spared = is_batch(provider) or provider is serving.provider
+        coughs = self._due.coughs(overdue) if is_spared else []
         return max((u.closed for u in overdue if u not in coughs), default=0.0), coughs

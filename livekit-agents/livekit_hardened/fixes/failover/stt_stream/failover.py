@@ -198,9 +198,11 @@ class Failover:
             self._replace_serving()
 
     def _note_failure(self, provider: STT[Any], error: Exception) -> None:
+        self._backups.note_failure(provider)
+        if self._serving and provider is self._serving.provider:
+            return  # only its second connection, which a limit on concurrency may have refused
         message = "%s failed, switching to next STT"
         upstream_logger.warning(message, provider.label, exc_info=error, extra={"streamed": True})
         self._error = error
         self._failed += [provider] * (provider not in self._failed)
-        self._backups.note_failure(provider)
         self._health.reporter(provider, probe=False).failed()

@@ -64,7 +64,7 @@ class OutputDue:
             if not self.has_interim_words:
                 speech.interim_from = source.read_until() - limits.LOOK_BACK
         elif event.type == _Type.START_OF_SPEECH and not speech.has_vad:
-            speech.begin(source.read_until())
+            speech.begin(source.read_until() - 2 * ROUNDING)  # so before any transcript of it
         elif event.type == _Type.END_OF_SPEECH and not speech.has_vad and (ended := speech.current):
             ended.end = ended.closed = source.read_until()
             if is_batch(source.provider):  # whose reports come from a VAD of its own

@@ -8,18 +8,18 @@ from livekit.agents.stt import STT
 
 from .limits import TURN_LIMIT
 
-# As LiveKit Inference and the official plugins name it, with the seconds in its unit.
-_OPTIONS = {
-    "endpointing": 0.001,
-    "endpointing_ms": 0.001,
-    "eot_timeout_ms": 0.001,
-    "max_turn_silence": 0.001,
-    "silence_duration_ms": 0.001,
-    "turn_end_timeout_ms": 0.001,
-    "end_of_utterance_silence_trigger": 1.0,
-    "max_silence_duration_secs": 1.0,
-    "vad_silence_threshold_secs": 1.0,
-}
+# As LiveKit Inference and the official plugins name it.
+_OPTIONS = (
+    "eot_timeout_ms",
+    "turn_end_timeout_ms",
+    "max_turn_silence",
+    "end_of_utterance_silence_trigger",
+    "max_silence_duration_secs",
+    "vad_silence_threshold_secs",
+    "silence_duration_ms",
+    "endpointing_ms",
+    "endpointing",
+)
 # These hold their transcript back until they think that the turn is over, in any session.
 _TURN_MODELS = ("flux", "ink-2")
 
@@ -29,9 +29,10 @@ def turn_limit(provider: STT[Any], ends_turns: bool) -> float:
     for group in ("extra_kwargs", "server_vad", "turn_detection"):
         if isinstance(nested := options.get(group), dict):
             options |= nested
-    for name, unit in _OPTIONS.items():
+    for name in _OPTIONS:
         if isinstance(value := options.get(name, options.get(f"_{name}")), (int, float)) and value:
-            return value * unit
+            is_ms = name.endswith("_ms") or value >= 10  # a name without a unit has either
+            return value / 1000 if is_ms else value
     is_turn_model = any(name in str(provider.model) for name in _TURN_MODELS)
     decides = ends_turns or is_turn_model or options.get("type") == "semantic_vad"
     return TURN_LIMIT if decides else 0.0
