@@ -155,7 +155,7 @@ class ProviderStream:
 
     def read_until(self) -> float:
         end = self._buffer.end if self.is_live else self.sent_until
-        is_behind = self._stretches and not self.stream._input_ch.empty()
+        is_behind = self.unread_since() < math.inf and self._stretches
         return min(end, self._position(self._seconds_read())) if is_behind else end
 
     def _seconds_read(self) -> float:
