@@ -359,6 +359,32 @@ async def test_a_pin_task_that_cannot_start_lets_no_money_move(
     assert call.hooks("bank") == (1, 1)
 
 
+@pytest.mark.parametrize("fails", ["a task", "a task, with a slow clean-up", "a refused handoff"])
+async def test_a_secret_meant_for_the_next_agent_is_not_stored_while_the_session_closes(
+    faults, fails
+):
+    """In a close, upstream adds each turn to the history, past `on_user_turn_completed`."""
+
+    async def ask():
+        await settle(0.1)  # until start() has returned
+        if fails == "a refused handoff":
+            call.session.update_agent(refused(faults))
+        else:
+            await (uncaught if fails == "a task" else with_a_slow_clean_up)(faults, pin)
+
+    call, pin = Call(faults), broken(faults, Errand)
+    microphone, heard = call.session.input.audio, events(call.session, "user_input_transcribed")
+    faults.call("a.on_enter", ask)
+    faults.delay("a.on_exit", 10)
+    await call.start(Clerk(faults, "a"))
+    for _ in range(8):
+        microphone.say("1234")
+        await settle(2)
+    await settle(10)
+    assert said(call.session.history) == []
+    assert heard == [] or fails == "a refused handoff"  # which stock transcribes too
+
+
 @regression
 async def test_a_handler_can_hand_off_when_a_task_has_ended_a_hook(faults):
     faults.call("a.on_enter", lambda: broken(faults, Errand))
@@ -448,4 +474,21 @@ async def test_a_slow_tool_that_catches_the_error_can_hand_off_instead(faults):
     call = await fail_on_the_way_back(faults, "realtime.open", around=rescuing)
     await settle(30)
     assert call.hooks("b") == (1, 0)
+    await call.assert_goes_on()
+
+
+async def test_or_await_another_task_after_which_the_parent_does_come_back(faults):
+    def retrying(task):
+        async def run():
+            with contextlib.suppress(Exception):
+                await task
+            return await second
+
+        return tool("errand", run)
+
+    second = Errand(faults, "second")
+    call = await fail_on_the_way_back(faults, "realtime.open", around=retrying)
+    await reached(faults, "second.on_enter")
+    second.complete("the result")
+    await settle(30)
     await call.assert_goes_on()

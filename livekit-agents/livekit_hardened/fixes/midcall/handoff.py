@@ -129,19 +129,30 @@ async def _resume_parent(failure: _Failure, activity: AgentActivity, update: Ori
     return True
 
 
+def _stop_listening(activity: AgentActivity) -> None:
+    """The caller may be giving a secret to the agent that failed, and a close stores each turn."""
+    vars(activity)["push_audio"] = lambda *_, **__: None
+
+
+def _listen_again(self: AgentActivity, *_: Any, **__: Any) -> None:
+    vars(self).pop("push_audio", None)
+
+
 def _close_unless_rescued(
     failure: _Failure, *, after: asyncio.Task[Any] | None, drain: bool = False
 ) -> None:
     """`after` may be a tool that catches the error, and returns another agent when it ends."""
     session, stranded = failure.session, failure.session._activity
-    if _is_closing(session):
+    if stranded is None or _is_closing(session):
         return
+    _stop_listening(stranded)
     last_handoff, rescues = session._update_activity_atask, _rescues.get(session) or 0
     _rescues.set(session, rescues + 1)
 
     def close() -> None:
         is_rescued = session._update_activity_atask is not last_handoff or _is_handing_off(session)
-        if session._activity is stranded and not is_rescued and not _is_closing(session):
+        is_deaf = session._activity is stranded and "push_audio" in vars(stranded)
+        if is_deaf and not is_rescued and not _is_closing(session):
             logger.error("no agent is left after a failed handoff; closing the session")
             _rescues.clear(session)
             session._close_soon(reason=CloseReason.ERROR, drain=drain)
@@ -181,6 +192,7 @@ class _Hold:
 
     def __init__(self, failure: _Failure, parent: AgentActivity, hook: asyncio.Task[Any]) -> None:
         self._failure, self.parent, self.hook = failure, parent, hook
+        _stop_listening(parent)
         parent._new_turns_blocked = True
         _hold.set(failure.session, _hold.set(hook, self))
         hook.add_done_callback(self._on_end)
@@ -192,6 +204,7 @@ class _Hold:
         self.hook.remove_done_callback(self._on_end)
         if not _is_handing_off(session):
             self.parent._new_turns_blocked = False
+            _listen_again(self.parent)
         self._failure.report(recoverable=True)
 
     def _on_end(self, hook: asyncio.Task[Any]) -> None:
@@ -223,11 +236,13 @@ def plan(patch: Patch) -> None:
     patch.calls(AgentSession, "_close_soon", reason=..., drain=...)
     patch.awaits(AgentSession, "_update_activity", ..., new_activity=..., wait_on_enter=...)
     patch.uses(AgentSession, "_update_activity", "resume")
+    patch.uses(AgentSession, "_forward_audio_task", "push_audio")
     patch.uses(AgentTask, "_AgentTask__await_impl", "previous_activity", "pause")
     patch.calls(AgentSession, "generate_reply", user_input=...)
     patch.awaits(AgentActivity, "drain", new_activity=...)
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)
     patch.wrap(AgentSession, "_update_activity", _update_activity)
     patch.wrap(AgentActivity, "drain", _drain)
+    patch.before(AgentActivity, "resume", _listen_again)
     patch.wrap(AgentTask, "_AgentTask__await_impl", _await_task)
     patch.wrap(AgentSession, "generate_reply", _generate_reply)
