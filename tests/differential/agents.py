@@ -101,7 +101,7 @@ class Recorded:
                 yield chunk
         finally:
             if self.call.plan.cleans_up_nodes:
-                await self.call.work("node clean-up")
+                await self.call.work("node clean-up", "nodes")
 
 
 class Question(Recorded, AgentTask):
@@ -154,7 +154,7 @@ class Clerk(Recorded, Agent):
         try:
             return await task
         except Exception as error:
-            self.call.effect(f"task in {where}", f"raises {type(error).__name__}")
+            self.call.ledger.note("tasks", f"task in {where}", f"raises {type(error).__name__}")
             raise
 
     def successor(self):

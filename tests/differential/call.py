@@ -16,7 +16,7 @@ from differential.ledger import Ledger, describe
 
 # Long enough for the moves, all of the slow work and every limit.
 LONGEST = 1200
-EVENT_FIELDS = ("old_state", "new_state", "transcript", "is_final", "reason", "user_initiated")
+EVENT_FIELDS = ("old_state", "new_state", "transcript", "is_final", "user_initiated")
 
 
 class Call:
@@ -137,6 +137,8 @@ class Call:
             facts += map(describe, filter(None, event.function_calls + event.function_call_outputs))
         elif event.type == "tool_execution_updated":
             facts += [event.update.type, getattr(event.update, "status", "")]
+        elif event.type == "close":
+            facts.append(event.reason.value)
         elif event.type == "error":
             facts += [event.error.type, f"recoverable={event.error.recoverable}"]
         self.ledger.note("events", event.type, " ".join(facts))

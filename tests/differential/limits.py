@@ -12,10 +12,14 @@ def limit_on_work(record):
     return round(min(close + FINISH, job_end + FINISH_IN_AN_ENDING_JOB), 3)
 
 
+def work_that(does):
+    return [f"effects: * {does}", f"nodes: * {does}"]
+
+
 def running_at(record, time):
     """The beginnings of the work that had not ended before then."""
     begun, over = (
         [entry for entry in record.find(*patterns) if entry.time < time]
-        for patterns in (["effects: * begins"], ["effects: * ends", "effects: * is cancelled"])
+        for patterns in (work_that("begins"), work_that("ends") + work_that("is cancelled"))
     )
     return without(begun, over, key=lambda entry: entry.subject)

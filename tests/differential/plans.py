@@ -87,9 +87,11 @@ def generate(seed):
     seconds |= {name: dice.seconds((2, 20), (20, 45), (20, 80)) for name in slow}
     latency = _latency(dice)
     if "first" in broken:
-        # Stock leaves these open. To spend time on them would move all of the backup's call.
+        # Stock leaves these open. To spend time on them, or to end the call by them, would move
+        # all of the backup's call.
         seconds = {name: s for name, s in seconds.items() if not name.startswith("aclose")}
         latency.pop("realtime.close", None)
+        likely, slow = ([n for n in each if not n.startswith("aclose")] for each in (likely, slow))
 
     endings = ["aclose", "aclose", "drain", "drain", "shutdown"]
     if in_job:

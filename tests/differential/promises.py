@@ -3,7 +3,7 @@
 import math
 
 from differential.comparison import without
-from differential.limits import limit_on_work, running_at
+from differential.limits import limit_on_work, running_at, work_that
 from differential.plans import SECRET
 
 CLOSES = ("effects: close first *", "effects: close backup *")
@@ -49,10 +49,11 @@ def the_call_ends(call):
 
 
 def no_work_is_cut_short_before_its_limit(call):
-    cut_on_stock = {entry.subject for entry in call.stock.find("effects: * is cancelled")}
+    cancelled = work_that("is cancelled")
+    cut_on_stock = {entry.subject for entry in call.stock.find(*cancelled)}
     cut_on_stock |= {entry.subject for entry in running_at(call.stock, math.inf)}
     limit = limit_on_work(call.ours)
-    cut = [entry for entry in call.ours.find("effects: * is cancelled") if entry.time < limit]
+    cut = [entry for entry in call.ours.find(*cancelled) if entry.time < limit]
     cut += running_at(call.ours, math.inf)
     call.forbid("work is cut short", (e for e in cut if e.subject not in cut_on_stock))
 

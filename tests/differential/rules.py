@@ -16,8 +16,8 @@ RELEASES = ("effects: aclose * begins", "effects: aclose * ends", "*: disconnect
 CLOSING = (
     *RELEASES,
     *("*: detach", "*: interrupt", "stt*: audio", "audio_output: played *", "attributes: *"),
-    *("effects: on_exit *", "effects: node clean-up *", "effects: shared toolset loses a user"),
-    *("effects: * ends", "effects: * is cancelled", "effects: * is refused", "effects: task in *"),
+    *("effects: on_exit *", "nodes: *", "effects: shared toolset loses a user"),
+    *("effects: * ends", "effects: * is cancelled", "effects: * is refused", "tasks: *"),
     *("effects: close *", "effects: aclose() returns", "effects: DeleteRoom *", "own tasks: *"),
     *("effects: on_session_end *", "effects: shutdown callback *", "effects: job ends *"),
     *("effects: notes *", "notes: *", "metrics: *", "events: close *", "*_state_changed *"),
@@ -63,6 +63,19 @@ def words_of_a_handoff_reach_the_history(call):
             call.allow(added=[entry for entry in words if handoff.time <= entry.time <= end])
 
 
+def a_job_that_ends_gives_its_own_reason(call):
+    """Before 1.9.0, stock gives the reason as if the application had closed the session."""
+    job_end = call.stock.first("script: job begins to end")
+    if job_end <= call.stock.first("script: close is asked for"):
+        call.left_of_stock = [_as_job_shutdown(entry) for entry in call.left_of_stock]
+
+
+def _as_job_shutdown(entry):
+    if not entry.matches(*CLOSES, "events: close *"):
+        return entry
+    return entry._replace(detail=entry.detail.replace("user_initiated", "job_shutdown"))
+
+
 def a_task_borrows_its_parents_toolset(call):
     """Stock sets it up again for the task, and closes it under the parent."""
     counts = ("effects: shared toolset gains a user", "effects: shared toolset loses a user")
@@ -95,7 +108,9 @@ def a_close_that_stock_does_not_end_is_ended(call):
         return
     if not running_at(call.stock, limit):
         asked = call.stock.first("script: close is asked for", "script: job begins to end")
-        limit = max([asked, *(e.time for e in call.stock.find("effects: *") if e.time < limit)])
+        limit = max(
+            [asked, *(e.time for e in call.stock.find("effects: *", "nodes: *") if e.time < limit)]
+        )
     part_ways(call, limit, may_add=CLOSING, may_lose=["*"])
 
 
@@ -116,12 +131,18 @@ def what_stock_leaves_open_is_released(call):
             releases += [f"effects: aclose {owner} begins", f"effects: aclose {owner} ends"]
     added = [entry.time for entry in call.only_ours() if entry.matches(*releases)]
     if releases and (call.only_ours() or call.only_stocks()):
-        part_ways(call, min([end, *added]), may_add=releases, may_lose=[])
+        part_ways(
+            call,
+            min([end, *added]),
+            may_add=[*releases, "own tasks: * ends", "tasks: *"],
+            may_lose=[],
+        )
 
 
 RULES = [
     *promises.ALL,
     words_of_a_handoff_reach_the_history,
+    a_job_that_ends_gives_its_own_reason,
     a_task_borrows_its_parents_toolset,
     a_failed_start_is_released,
     a_task_that_cannot_start_returns_to_its_tool,

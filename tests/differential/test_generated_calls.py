@@ -13,8 +13,8 @@ SEEDS = int(os.environ.get("SEEDS", "100"))
 REACHED = [
     *(f"effects: tool {name} ends" for name in ("book", "research", "transfer", "pay", "goodbye")),
     *("effects: gate Your PIN? *", "effects: on_enter next ends", "effects: turn hook ends"),
-    *("effects: start() raises *", "script: handoff fails", "effects: task in a tool raises *"),
-    *("effects: task in a hook raises *", "effects: shared toolset gains a user"),
+    *("effects: start() raises *", "script: handoff fails", "tasks: task in a tool raises *"),
+    *("tasks: task in a hook raises *", "effects: shared toolset gains a user"),
     *("effects: DeleteRoom *", "effects: notes are taken", "room: conversation_item_added *"),
     *("history: user: *card [*][*][*][*] *", "history: * (interrupted)", "realtime: request *"),
 ]

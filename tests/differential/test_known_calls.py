@@ -80,11 +80,11 @@ CALLS = {
     ),
     "the PIN task cannot start": (
         Plan(first_agent="gated", broken={"task": TWINS}, moves=[[2, "say", "withdraw"]]),
-        "effects: task in a hook raises *",
+        "tasks: task in a hook raises *",
     ),
     "the consent task cannot start": (
         Plan(broken={"task": PREWARM}, moves=[[2, "say", "pay"], [3, "say", "yes"]], in_job=True),
-        "effects: task in a tool raises *",
+        "tasks: task in a tool raises *",
     ),
     "the next agent cannot start": (
         Plan(broken={"next": PREWARM}, moves=[[2, "say", "transfer"]], in_job=True),
