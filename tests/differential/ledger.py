@@ -50,7 +50,7 @@ class Ledger:
         self._date_new_items()
         for history in self._histories:
             for item in history.items:
-                time, when = self._first_seen[id(item)][1:]
+                time, when = self._first_seen[item.id, item.type]
                 self._add(time, "history", describe(item), when)
         return list(self.entries)
 
@@ -66,7 +66,7 @@ class Ledger:
         for history in self._histories:
             when = "after close" if any(h is history for h in self._closed) else ""
             for item in history.items:
-                self._first_seen.setdefault(id(item), (item, self._now(), when))
+                self._first_seen.setdefault((item.id, item.type), (self._now(), when))
 
     def _now(self):
         return round(self._loop.time(), 3)

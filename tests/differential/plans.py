@@ -79,19 +79,19 @@ def generate(seed):
     odds = {"first": 0.08, "next": 0.15, "task": 0.2}
     broken = {who: dice.choice(FAULTS) for who in odds if dice.chance(odds[who])}
 
-    likely = _likely_work(moves, toolsets, in_job)
+    likely, latency = _likely_work(moves, toolsets, in_job), _latency(dice)
+    # Time spent on what only the fixes do would move all the rest of the call.
+    if "first" in broken:  # they release what a failed start() has opened
+        likely = [name for name in likely if not name.startswith("aclose")]
+        latency.pop("realtime.close", None)
+    if "tool detour" in likely:  # they reconnect this toolset, as in any other handoff
+        likely = [name for name in likely if not name.endswith("shared")]
+
     seconds = {name: dice.seconds((0, 0.1), (0, 1.5)) for name in likely if dice.chance(0.4)}
     slow = dice.sample(likely, dice.choice([0, 1, 1, 1, 2]))
     if asked := [name for name in likely if name.startswith("tool ") and dice.chance(0.6)]:
         slow.append(asked[-1])
     seconds |= {name: dice.seconds((2, 20), (20, 45), (20, 80)) for name in slow}
-    latency = _latency(dice)
-    if "first" in broken:
-        # Stock leaves these open. To spend time on them, or to end the call by them, would move
-        # all of the backup's call.
-        seconds = {name: s for name, s in seconds.items() if not name.startswith("aclose")}
-        latency.pop("realtime.close", None)
-        likely, slow = ([n for n in each if not n.startswith("aclose")] for each in (likely, slow))
 
     endings = ["aclose", "aclose", "drain", "drain", "shutdown"]
     if in_job:

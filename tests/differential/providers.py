@@ -48,7 +48,7 @@ class Faults(fakes.Faults):
             self.note(provider, step)
 
 
-def answer(chat_ctx, tools):
+def answer(faults, chat_ctx, tools):
     """Depends on the request alone, so a request that is repeated or dropped shifts no other."""
     last = chat_ctx.items[-1] if chat_ctx.items else None
     if last and last.type == "function_call_output":
@@ -57,6 +57,7 @@ def answer(chat_ctx, tools):
         return ["How can I help you today?"]
     words = last.text_content.split()
     if asked := [word for word in words if word in llm.ToolContext(tools).function_tools]:
+        faults.note("script", "the model calls", asked[-1])
         return [fakes.ToolCall(asked[-1])]
     return ["And so on. " * (25 if "story" in words else 2)]
 
@@ -71,7 +72,7 @@ def names(tools):
 
 class LLM(fakes.LLM):
     async def _answer(self, chat_ctx, tools):
-        return answer(chat_ctx, tools)
+        return answer(self._faults, chat_ctx, tools)
 
     def chat(self, *, chat_ctx, tools=None, **options):
         request = f"{transcript(chat_ctx)} | tools: {names(tools or [])}"
@@ -115,7 +116,7 @@ class RealtimeModel(fakes.RealtimeModel):
         if chat_ctx.items and chat_ctx.items[-1].id in self.answered:
             return ["Anything else?"]
         self.answered = [item.id for item in chat_ctx.items]
-        return answer(chat_ctx, tools)
+        return answer(self._faults, chat_ctx, tools)
 
 
 class _RealtimeSession(RealtimeSession):

@@ -42,15 +42,25 @@ def part_ways(call, time, *, may_add, may_lose):
     call.allow(added=ours, lost=stock)
 
 
-def _failed_start(call, *signs):
-    """When the agent failed whose error first shows so on stock, which may first close an STT."""
+def _first_failure(call):
+    """The first sign on stock that an agent or a task could not start in mid-call, if any."""
     failures = call.stock.since("effects: start() returns").find("script: handoff fails")
-    failures += call.stock.find("*: task in * ValueError", "*: task in * ConnectionError")
+    failures += call.stock.find("tasks: * ValueError", "tasks: * ConnectionError")
     first = min(failures, key=call.stock.index, default=None)
-    if first is None or not first.matches(*signs) or first.time >= limit_on_work(call.stock):
-        return math.inf
+    return first if first and first.time < limit_on_work(call.stock) else None
+
+
+def _when_it_failed(call, failure):
+    """Stock may close an STT stream before it raises."""
     steps = call.stock.find("events: conversation_item_added handoff: *", "effects: setup * ends")
-    return max(step.time for step in steps if step.time <= first.time)
+    return max(step.time for step in steps if step.time <= failure.time)
+
+
+def _names_another_agent(call, failure):
+    """Whether the application does so in time, not counting the handoff that led to the failure."""
+    asked = [e for e in call.stock.find("script: update_agent *") if e.time <= failure.time + 1]
+    in_the_first_agent = failure.channel == "tasks" and call.plan.first_agent == "gated"
+    return len(asked) > (0 if in_the_first_agent else 1)
 
 
 def words_of_a_handoff_reach_the_history(call):
@@ -61,6 +71,20 @@ def words_of_a_handoff_reach_the_history(call):
             end = min((e.time for e in ends if e.time >= handoff.time), default=math.inf)
             words = [entry for entry in call.only_ours() if entry.matches("history: user: *")]
             call.allow(added=[entry for entry in words if handoff.time <= entry.time <= end])
+
+
+def a_tool_result_that_stock_loses_at_a_close_is_kept(call):
+    asked = call.stock.first("script: close is asked for", "script: job begins to end")
+    for tool in {entry.detail for entry in call.stock.find("script: the model calls *")}:
+        items = [f"history: call {tool}"]
+        if call.stock.find(f"effects: tool {tool} ends"):
+            items.append(f"history: result {tool}: *")
+        if call.stock.find("tasks: task in a tool raises *"):
+            items.append(f"history: error {tool}: *")
+        calls = len(call.stock.find(f"script: the model calls {tool}"))
+        steps = 2 if tool == "research" else 1  # its report of progress has a call of its own
+        if len(call.ours.find(items[0])) <= calls * steps:
+            call.allow(added=[e for e in call.only_ours() if e.time >= asked and e.matches(*items)])
 
 
 def a_job_that_ends_gives_its_own_reason(call):
@@ -80,6 +104,13 @@ def a_task_borrows_its_parents_toolset(call):
     """Stock sets it up again for the task, and closes it under the parent."""
     counts = ("effects: shared toolset gains a user", "effects: shared toolset loses a user")
     call.allow(lost=[entry for entry in call.only_stocks() if entry.matches(*counts)])
+    # If the task hands off, the toolset is closed and set up again, as in any other handoff.
+    for end in call.stock.find("effects: shared toolset loses a user"):
+        if call.stock.first("effects: gate Another department? *") <= end.time:
+            again = [e for e in call.only_ours() if e.subject in ("aclose shared", "setup shared")]
+            again = [entry for entry in again if entry.time >= end.time][:4]
+            if [entry.subject for entry in again[::2]] == ["aclose shared", "setup shared"]:
+                call.allow(added=again)
 
 
 def a_failed_start_is_released(call):
@@ -88,17 +119,19 @@ def a_failed_start_is_released(call):
         call.allow(added=[entry for entry in releases if entry.time == failure.time])
 
 
-def a_task_that_cannot_start_returns_to_its_tool(call):
-    """On stock the parent never hears or speaks again. Here the call goes on."""
-    part_ways(call, _failed_start(call, "*: task in a tool *"), may_add=["*"], may_lose=["*"])
+def a_failed_handoff_that_is_taken_up_goes_on(call):
+    """By the tool that awaits a task, or with `update_agent`. On stock no agent speaks again."""
+    failure = _first_failure(call)
+    if failure and (failure.subject == "task in a tool" or _names_another_agent(call, failure)):
+        part_ways(call, _when_it_failed(call, failure), may_add=["*"], may_lose=["*"])
 
 
-def a_failed_handoff_is_reported_and_closes_the_session(call):
-    """So does a task that cannot start, if that ends a hook. Stock's call stays open and dead."""
-    closing = (*CLOSING, "events: error handoff_error *", "room: error *handoff_error*")
-    part_ways(call, _failed_start(call, "*: handoff fails"), may_add=closing, may_lose=["*"])
-    in_a_hook = _failed_start(call, "*: task in a hook *")
-    part_ways(call, in_a_hook, may_add=(*closing, *RESUMING), may_lose=["*"])
+def any_other_failed_handoff_closes_the_session(call):
+    """Stock's call stays open and dead."""
+    if failure := _first_failure(call):
+        added = (*CLOSING, "events: error handoff_error *", "room: error *handoff_error*")
+        added += RESUMING if failure.subject == "task in a hook" else ()
+        part_ways(call, _when_it_failed(call, failure), may_add=added, may_lose=["*"])
 
 
 def a_close_that_stock_does_not_end_is_ended(call):
@@ -142,11 +175,12 @@ def what_stock_leaves_open_is_released(call):
 RULES = [
     *promises.ALL,
     words_of_a_handoff_reach_the_history,
+    a_tool_result_that_stock_loses_at_a_close_is_kept,
     a_job_that_ends_gives_its_own_reason,
     a_task_borrows_its_parents_toolset,
     a_failed_start_is_released,
-    a_task_that_cannot_start_returns_to_its_tool,
-    a_failed_handoff_is_reported_and_closes_the_session,
+    a_failed_handoff_that_is_taken_up_goes_on,
+    any_other_failed_handoff_closes_the_session,
     a_close_that_stock_does_not_end_is_ended,
     a_close_during_a_handoff_does_not_repeat_on_exit,
     what_stock_leaves_open_is_released,
