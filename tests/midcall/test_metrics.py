@@ -62,10 +62,10 @@ async def test_a_healthy_close_is_counted_and_nothing_else(faults, counted):
     assert counted("work_cancelled_total") == counted("close_degraded_steps_total") == {}
 
 
-async def test_slow_work_degrades_the_close_but_is_not_cancelled(faults, counted):
+async def test_slow_work_that_finishes_does_not_degrade_the_close(faults, counted):
     faults.delay("tool", 40)
     await hang_up_on_a_charge(faults)
-    assert counted("close_duration_seconds_count") == {("user_initiated", "true", "false"): 1}
+    assert counted("close_duration_seconds_count") == {("user_initiated", "false", "false"): 1}
     assert counted("work_cancelled_total") == {}
 
 

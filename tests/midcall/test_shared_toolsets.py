@@ -15,9 +15,6 @@ from livekit_hardened import close_report
 from midcall.turns import Clerk, Errand, awaiting, clash, outputs, said, say, tool
 from support import ROOT, reached, settle
 
-REPLACED = pytest.param(
-    "is replaced", marks=pytest.mark.xfail(reason="the close releases a paused parent's once more")
-)
 
 
 def uses(faults, name="toolset"):
@@ -82,7 +79,7 @@ async def test_a_hang_up_inside_the_task_closes_each_once(faults, drain):
 
 @pytest.mark.parametrize("in_hook", [False, True])
 @pytest.mark.parametrize("drain", [False, True])
-@pytest.mark.parametrize("fate", ["starts", "cannot start", "is given up", "raises", REPLACED])
+@pytest.mark.parametrize("fate", ["starts", "cannot start", "is given up", "raises", "is replaced"])
 async def test_set_ups_and_closes_pair_up_whatever_becomes_of_the_task(
     faults, fate, drain, in_hook
 ):

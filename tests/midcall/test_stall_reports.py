@@ -161,7 +161,7 @@ async def test_hanging_up_from_the_callback(faults, point, how):
     plain = lambda _: call.session.shutdown(drain=False)  # noqa: E731
     on_stall(call.session, plain if how == "shutdown" else lambda _: call.session.aclose())
     faults.hang(point)
-    await call.says(wait=100)
+    await call.says(wait=140)  # the stall, and then `finish`
     assert (len(call.stalls), len(closes), faults.still_open) == (1, 1, [])
 
 
