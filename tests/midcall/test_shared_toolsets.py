@@ -16,7 +16,6 @@ from midcall.turns import Clerk, Errand, awaiting, clash, outputs, said, say, to
 from support import ROOT, reached, settle
 
 
-
 def uses(faults, name="toolset"):
     return faults.visits(f"{name}.setup"), faults.visits(f"{name}.close")
 
