@@ -138,7 +138,9 @@ async def test_an_stt_that_ends_the_turns_is_replaced_after_its_limit(faults, he
         phone.primary.is_frozen = True
         for _ in range(hellos):
             await phone.say("hello", pause)
-        assert phone.turns and set(" ".join(phone.turns).split()) == {"hello"}
+        assert phone.heard
+        await phone.keep_quiet(5)
+        assert " ".join(phone.turns).split() == phone.said
 
 
 @regression

@@ -73,6 +73,14 @@ async def test_words_spoken_while_earlier_ones_are_recognized_are_replayed(fault
     assert line.transcripts == line.sent
 
 
+async def test_a_provider_that_is_listed_twice_is_tried_twice(faults):
+    faults.fail("stt.connect", times=1)
+    line = Line(faults, stt.FallbackAdapter([fakes.STT(faults)] * 2, max_retry_per_stt=0))
+    await settle()
+    await line.talk(3)
+    assert line.transcripts == line.sent
+
+
 async def test_a_last_resort_that_fails_at_once_is_tried_once(faults):
     faults.fail("primary.connect", times=1)
     line = Line(faults)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections import Counter
 from typing import Any
 
 from livekit.agents import APIConnectionError, APITimeoutError
@@ -50,7 +51,7 @@ class Failover:
         self._backups = Backups(health, due, self._feed, self._open)
         self._probes = Probes(health, self._feed)
         self._serving: ProviderStream | None = None
-        self._failed: list[STT[Any]] = []  # since a provider last worked
+        self._failures = Counter[int]()  # by id, since a provider last worked
         self._error: Exception | None = None
         self._is_finished = False
 
@@ -101,7 +102,7 @@ class Failover:
         """With a backup that is being asked; else one that is available; else any untried."""
         providers, available = self._health.providers, self._health.available
         while self._serving is None:
-            untried = (provider for provider in providers if provider not in self._failed)
+            untried = (p for p in providers if self._failures[id(p)] < providers.count(p))
             provider = next(filter(available, providers), next(untried, None))
             if self._backups.streams:
                 self._promote(self._backups.streams[0])
@@ -175,7 +176,7 @@ class Failover:
         self._backups.dismiss_all()
         if text:
             stream.repeats = Repeats()
-            self._failed.clear()
+            self._failures.clear()
             health.reporter(winner, probe=False).won()
             health.announce(winner, True)
         self._due.note_final(text, place, read)
@@ -190,7 +191,7 @@ class Failover:
             self._is_finished = True
         else:
             if stream.read_at - stream.opened_at > self._due.timeout:
-                self._failed.clear()  # it worked for so long that the others may have recovered
+                self._failures.clear()  # in so long a time, the others may have recovered
             self._feed.dismiss(stream)
             self._serving = None
         if error:
@@ -204,5 +205,5 @@ class Failover:
         message = "%s failed, switching to next STT"
         upstream_logger.warning(message, provider.label, exc_info=error, extra={"streamed": True})
         self._error = error
-        self._failed += [provider] * (provider not in self._failed)
+        self._failures[id(provider)] += 1
         self._health.reporter(provider, probe=False).failed()

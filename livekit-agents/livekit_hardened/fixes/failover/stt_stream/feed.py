@@ -47,6 +47,7 @@ class Feed:
         self._live: list[ProviderStream] = []
         self._tasks: dict[Task, str] = {}
         self._closing: set[Task] = set()
+        self._tidy_at = 0.0
         due.on_utterance_end = self._end_utterance
         self.keep(spawn(self._forward(), "input of the STT fallback adapter"))
 
@@ -126,27 +127,37 @@ class Feed:
                 await asyncio.wait(self._closing, timeout=FAILED_CLOSE_WAIT)
 
     async def _forward(self) -> None:
-        buffer, live, tidy_at = self._buffer, self._live, 0.0
-        async for item in self._outer._input_ch:
-            if not buffer.end and upstream_is_at_least("1.9.0"):
-                for stream in live:
+        channel: Any = self._outer._input_ch
+        async for item in channel:
+            if not self._buffer.end and upstream_is_at_least("1.9.0"):
+                for stream in self._live:
                     stream.join_timeline(self._outer)  # which may have begun with this frame
-            buffer.push(item)
-            for stream in live:
-                stream.send(item)
-            if type(item) is Flush:
-                self._due.note_flush()
-                self._on_change()
-            elif buffer.end > tidy_at:  # not for each frame, to save time
-                tidy_at = buffer.end + limits.LOOK_BACK
-                with guard("trimming an STT's audio"):
-                    self._due.tidy()
-        buffer.input_ended = True
-        for stream in live:
+            self._push(item)
+            if self._buffer.end and channel.empty():
+                break
+        channel.send_nowait = self._push  # straight through: waking this task costs more per frame
+        try:
+            await anext(channel, None)  # so this returns only when the input ends
+        finally:
+            del channel.send_nowait
+        self._buffer.input_ended = True
+        for stream in self._live:
             stream.end_input()
         self._on_change()
         with guard("ending an STT's input"):
             self._due.note_end_of_input()
+
+    def _push(self, item: Any) -> None:
+        self._buffer.push(item)
+        for stream in self._live:
+            stream.send(item)
+        if type(item) is Flush:
+            self._due.note_flush()
+            self._on_change()
+        elif self._buffer.end > self._tidy_at:  # not for each frame, to save time
+            self._tidy_at = self._buffer.end + limits.LOOK_BACK
+            with guard("trimming an STT's audio"):
+                self._due.tidy()
 
     def _end_utterance(self) -> None:
         for stream in self._live:
