@@ -41,12 +41,23 @@ async def test_an_empty_final_transcript_is_an_answer(faults, delay, seconds):
 @pytest.mark.parametrize("empty_finals", [True, False])
 async def test_whisper_is_not_asked_about_a_cough(faults, delay, empty_finals):
     async with phone_with_whisper(faults, {"empty_finals": empty_finals}, delay) as phone:
-        for pause in (25, 12, 3):
+        for pause in (35, 12, 3):
             await phone.cough()
             await phone.keep_quiet(pause)
             if pause < 20:
                 await phone.say("good morning", pause=2)
         assert (phone.heard, faults.visits("backup.recognize")) == (phone.said, 0)
+
+
+@any_delay
+async def test_whisper_is_not_asked_about_several_coughs_during_a_reply(faults, delay):
+    async with phone_with_whisper(faults, PLAIN, delay) as phone:
+        reply = phone.session.say("word " * 300)
+        for _ in range(3):
+            await phone.keep_quiet(6)
+            await phone.cough()
+        await phone.keep_quiet(30)
+        assert (reply.interrupted, faults.visits("backup.recognize")) == (False, 0)
 
 
 @pytest.mark.parametrize("mode", ["stt", "vad"])
@@ -118,12 +129,12 @@ async def test_the_audio_of_a_stream_that_is_closed_early_is_counted_as_usage(fa
 
 @regression
 @any_delay
-@pytest.mark.parametrize("speech", [[20], [1, 1]], ids=["long", "repeated"])
-async def test_whisper_is_believed_about_more_than_one_short_sound(faults, delay, speech):
+@pytest.mark.parametrize(("speech", "pause"), [([20], 1), ([1, 1], 7), ([8, 1], 26)])
+async def test_whisper_is_believed_about_more_than_one_short_sound(faults, delay, speech, pause):
     async with phone_with_whisper(faults, PLAIN, delay) as phone:
         phone.primary.is_frozen = True
         for words in speech:
-            await phone.say(words, pause=7)
+            await phone.say(words, pause)
         await phone.keep_quiet(delay or 10)
         assert phone.heard == phone.said
 

@@ -13,6 +13,9 @@ from support import ends_within, other_tasks, reached, settle
 regression = pytest.mark.regression
 DOWN = ("primary", False)
 PLAIN, TIMED = {}, {"timestamps": True, "interims": True}
+dies_or_freezes = pytest.mark.parametrize(
+    "fault", ["dies", pytest.param("freezes", marks=regression)]
+)
 either = pytest.mark.parametrize("habits", [PLAIN, TIMED], ids=["plain", "timed"])
 
 
@@ -57,8 +60,7 @@ async def test_without_timestamps_the_reported_part_is_cut_off(faults, sentence,
         assert [final.text for final in phone.finals][1:] == [rest]
 
 
-@regression
-@pytest.mark.parametrize("fault", ["dies", "freezes"])
+@dies_or_freezes
 @pytest.mark.parametrize("pause", [0, 0.3])
 @pytest.mark.parametrize("digit", ["5", "five"])
 async def test_new_digits_are_not_taken_for_reported_ones(faults, fault, pause, digit):
@@ -74,8 +76,7 @@ async def test_new_digits_are_not_taken_for_reported_ones(faults, fault, pause, 
         assert phone.heard == ["my", "number", "is", digit, digit, digit, "1234"]
 
 
-@regression
-@pytest.mark.parametrize("fault", ["dies", "freezes"])
+@dies_or_freezes
 @pytest.mark.parametrize("spelling", [{}, {"pay": "paid", "25": "twenty five"}])
 async def test_an_utterance_in_which_the_vad_restarted_is_reported_once(faults, fault, spelling):
     async with Phone(faults, PLAIN, {"spelling": spelling}) as phone:

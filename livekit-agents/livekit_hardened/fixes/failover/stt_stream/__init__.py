@@ -41,7 +41,7 @@ def _follow_session_vad(self: FallbackRecognizeStream, *_: Any, **__: Any) -> No
 def _speech_began(self: AgentActivity, ev: vad.VADEvent | None, *_: Any, **__: Any) -> None:
     if ev is not None:  # without one, it is the STT's own word
         for due in _followers.get(self._session) or ():
-            due.vad_began(ev)
+            due.vad_began(ev, is_over_agent=self._session.agent_state == "speaking")
 
 
 def _speech_ended(self: AgentActivity, ev: vad.VADEvent | None, *_: Any, **__: Any) -> None:

@@ -58,9 +58,8 @@ class Backups:
             if is_stalled:
                 self._feed.go_live(stream)
             else:
-                self._feed.send_overdue(
-                    stream, *self._worth_asking(stream.provider, serving, overdue)
-                )
+                until = self._worth_asking_until(stream.provider, serving, overdue)
+                self._feed.send_overdue(stream, until)
         return [ask_at, *(self._ends_at(stream, overdue) for stream in self.streams)]
 
     def note_failure(self, provider: STT[Any]) -> None:
@@ -92,7 +91,7 @@ class Backups:
         itself = [serving.provider] * may_ask_twice(serving.provider)  # on a new connection
         for provider in (*sorted(others, key=health.available, reverse=True), *itself):
             asked = self._asked.get(id(provider), _Asked())
-            until, _ = self._worth_asking(provider, serving, overdue)
+            until = self._worth_asking_until(provider, serving, overdue)
             has_news = until > asked.until or (is_stalled and not asked.until)
             if has_news and provider not in self.providers:
                 candidates.append((asked.again_at, until, provider))
@@ -106,13 +105,11 @@ class Backups:
                 self.streams.append(stream)
         return ask_at
 
-    def _worth_asking(
+    def _worth_asking_until(
         self, provider: STT[Any], serving: ProviderStream, overdue: list[Utterance]
-    ) -> tuple[float, list[Utterance]]:
-        """Where the audio for this provider ends, and the coughs to leave out of it.
-
-        Models such as Whisper make up words for one, and the serving provider has had its say.
-        """
+    ) -> float:
+        """Models such as Whisper make up words for a cough, and the serving one has had its say."""
         is_spared = is_batch(provider) or provider is serving.provider
-        coughs = self._due.coughs(overdue) if is_spared else []
-        return max((u.closed for u in overdue if u not in coughs), default=0.0), coughs
+        if not overdue or (is_spared and self._due.may_be_coughs(overdue)):
+            return 0.0
+        return overdue[-1].closed

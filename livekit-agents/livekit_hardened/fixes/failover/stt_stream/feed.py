@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from livekit.agents.stt import STT
@@ -22,7 +22,6 @@ from .provider_stream import OnEnd, OnEvent, ProviderStream, needs_flush
 from .repeats import Repeats
 from .replay_buffer import ROUNDING, Flush, Span
 from .turn_limit import turn_limit
-from .untranscribed import Utterance
 
 
 @contextlib.contextmanager
@@ -86,11 +85,11 @@ class Feed:
         if stream not in self._live:
             self._live.append(stream)
 
-    def send_overdue(self, stream: ProviderStream, until: float, skip: list[Utterance]) -> None:
+    def send_overdue(self, stream: ProviderStream, until: float) -> None:
         """No later audio, so that it cannot win by being quicker with words that are not late."""
         if not stream.is_live and until > stream.sent_until + ROUNDING:
             silence = limits.FINAL_TAKES + turn_limit(stream.provider, self._due.stt_ends_turns)
-            stream.send_alone(self._replay_for(stream, skip), until, silence)
+            stream.send_alone(self._replay_for(stream), until, silence)
 
     def stop(self, stream: ProviderStream) -> None:
         if stream in self._live:
@@ -166,11 +165,11 @@ class Feed:
                 stream.send(Flush())
         self._on_change()
 
-    def _replay_for(self, stream: ProviderStream, skip: Container[Utterance] = ()) -> list[Span]:
+    def _replay_for(self, stream: ProviderStream) -> list[Span]:
         speech, read, now = self._due.speech, self._due.read_until(), self._buffer.end
         spans = [(read, now)]
         with guard("choosing the audio to replay"):
-            spans = speech.spans(read, now, skip)
+            spans = speech.spans(read, now)
             if not stream.sent_until:  # a new connection
                 stream.repeats = Repeats(speech.reported_text)
         return spans

@@ -28,7 +28,7 @@ PROBE_LIFE = 30.0
 # The rest are in multiples of the adapter's `attempt_timeout`.
 # A backup has this long to find words in what it was asked about.
 SECOND_OPINION = 2
-# Speech that only a provider reported, and then gave no words for, was noise.
+# A sound that got no words, and that nothing has followed for this long, was noise.
 NOISE = 3
 # Some streams stay open for ever after `end_input()`. One that seems to owe nothing ends then.
 LAST_WORDS = 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from livekit.agents.stt import RecognizeStream, SpeechEvent, SpeechEventType
 from livekit.agents.vad import VADEvent
@@ -38,9 +39,9 @@ class OutputDue:
 
     # What happens
 
-    def vad_began(self, event: VADEvent) -> None:
+    def vad_began(self, event: VADEvent, *, is_over_agent: bool) -> None:
         self.speech.has_vad = True
-        self.speech.begin(self._position() - event.speech_duration)
+        self.speech.begin(self._position() - event.speech_duration).is_over_agent = is_over_agent
 
     def vad_ended(self, event: VADEvent | None, *, stt_ends_turns: bool) -> None:
         speech, now, self.stt_ends_turns = self.speech, self._position(), stt_ends_turns
@@ -165,14 +166,16 @@ class OutputDue:
         starts = {u: max(u.start - limits.SPEECH_TAIL, self.speech.settled) for u in late}
         return [u for u in late if self.buffer.has_sound(starts[u], u.closed)]
 
-    def coughs(self, overdue: list[Utterance]) -> list[Utterance]:
-        """Those that are one short sound, with no other near it that went unanswered too."""
-        if not overdue or self.has_interim_words:
-            return []
-        speech, near = self.speech, limits.SECOND_OPINION * self.timeout
+    def may_be_coughs(self, overdue: list[Utterance]) -> bool:
+        """Only short sounds, and not the repeated tries of a caller who hears silence."""
+        speech = self.speech
         sounds = [u for u in speech.utterances if speech.last_final < u.end <= overdue[-1].end]
-        short = (u for u in overdue if u.end - u.start < limits.SHORT_SOUND)
-        return [u for u in short if all(o is u or abs(o.end - u.end) > near for o in sounds)]
+        gaps = (u.end - earlier.end for earlier, u in pairwise(sounds) if not u.is_over_agent)
+        return not (
+            self.has_interim_words
+            or any(u.end - u.start > limits.SHORT_SOUND for u in (*sounds, *overdue))
+            or any(gap < limits.NOISE * self.timeout for gap in gaps)
+        )
 
     def can_replay_after(self, serving: ProviderStream, overdue: Sequence[Utterance] = ()) -> bool:
         """A backup that had only the end of the audio would replace all of its words."""

@@ -8,7 +8,6 @@ text, for `Repeats` to cut from the next provider's.
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from dataclasses import dataclass
 
 from . import limits
@@ -29,6 +28,7 @@ class Utterance:
     """The loop time since which its final transcript has been awaited."""
     flushed_at: float = math.inf
     is_cut_off: bool = False
+    is_over_agent: bool = False
 
     def could_end_with(self, final: float) -> bool:
         """Whether a transcript that came at this position may have had its last words."""
@@ -91,13 +91,11 @@ class Untranscribed:
             if self.replayed_until < behind and has_spoken_since:
                 self._settle(behind)
 
-    def spans(self, read: float, now: float, skip: Container[Utterance]) -> list[Span]:
+    def spans(self, read: float, now: float) -> list[Span]:
         """What to replay, in order, after a provider that has read as far as `read`."""
         self._settle_if_all_answered(now)
         lead = limits.SPEECH_LEAD if self.has_vad else limits.LOOK_BACK
-        spans = [
-            (u.start - lead, min(self._reach(u), now)) for u in self.utterances if u not in skip
-        ]
+        spans = [(u.start - lead, min(self._reach(u), now)) for u in self.utterances]
         recent = min(read - limits.LOOK_BACK, self.interim_from)
         if not self.has_vad and read - self.last_final < self._timeout:
             recent = self.settled  # the caller may have gone on before that transcript came
