@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,24 +140,6 @@ class Health:
             for provider in providers:
                 labels = metrics.naming(self.kind, provider, self.providers)
                 metrics.RACES.record(**labels, result=result)
-
-    @contextlib.contextmanager
-    def evidence(
-        self, provider: Any, *, probe: bool, lasting: bool = False
-    ) -> Iterator[Callable[[], None]]:
-        """Around a request that is not raced. Call the result whenever it is really served.
-
-        The caller marks the provider down. A `lasting` request is a stream, whose failure is always
-        news.
-        """
-        record = self._record(provider)
-        recoveries = record.recoveries
-        try:
-            yield self.reporter(provider, probe=probe).served
-        except Exception:
-            if not probe and (lasting or record.recoveries == recoveries):
-                record.failures += 1
-            raise
 
     def may_probe(self, provider: Any, field: str) -> bool:
         """Not if a probe is running in this field, or if the adapter or the session is closing."""
