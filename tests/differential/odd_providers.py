@@ -79,8 +79,8 @@ class Microphone(line.Microphone):
 def _ears(call):
     faults = call.faults
     backup = Whisper(faults) if call.plan.extra.get("whisper") else Ear(call, "stt2", 0.2, 0.3)
-    endpointing = 2.5 if call.plan.extra.get("decides_turns") else 0.3
-    return [Ear(call, "stt", call.plan.extra.get("stt_latency", 0), endpointing), backup]
+    longest_pause = 2.5 if call.plan.extra.get("decides_turns") else 0.3
+    return [Ear(call, "stt", call.plan.extra.get("stt_latency", 0), longest_pause), backup]
 
 
 class Whisper(providers.STT):
@@ -96,10 +96,10 @@ class Whisper(providers.STT):
 
 
 class Ear(fakes.STT):
-    def __init__(self, call, name, latency, endpointing):
+    def __init__(self, call, name, latency, longest_pause):
         super().__init__(call.faults, name=name)
         self.note = functools.partial(call.ledger.note, name)
-        self.latency, self.endpointing = latency, endpointing
+        self.latency, self.longest_pause = latency, longest_pause
         self.ignores_coughs = call.plan.extra.get("ignores_coughs")
 
     def stream(self, *, conn_options, **_):
@@ -128,7 +128,7 @@ class EarStream(STTStream):
                 if words is None:
                     self._event_ch.send_nowait(stt.SpeechEvent(Type.START_OF_SPEECH))
                 words, quiet = (words or []) + words_in(frame).split(), 0.0
-            elif words is not None and (quiet := quiet + frame.duration) >= ear.endpointing:
+            elif words is not None and (quiet := quiet + frame.duration) >= ear.longest_pause:
                 results.send_nowait((asyncio.get_running_loop().time() + ear.latency, words))
                 words = None
 
