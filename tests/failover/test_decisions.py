@@ -3,7 +3,7 @@
 import pytest
 from livekit.agents import APIConnectionError
 
-from support import before, ends_within, now, other_tasks, reached
+from support import before, ends_within, now, other_tasks, reached, settle
 from teardown.sites import Phone, calls
 
 if before("1.9.0"):
@@ -42,3 +42,16 @@ async def test_a_stuck_probe_ends(faults, ended_by):
         assert other_tasks() == set()
     else:
         await ends_within(5.1, judges.adapter.aclose())
+
+
+async def test_a_backup_that_is_down_is_sent_nothing_while_the_primary_serves(faults):
+    judges = Judges(faults)
+    faults.fail("primary.evaluate", times=1)
+    faults.fail("backup.evaluate")
+    with pytest.raises(APIConnectionError):
+        await judges.decide()
+    await settle()
+    visits = faults.visits("backup.evaluate")
+    assert await judges.decide() == "primary"
+    await settle()
+    assert faults.visits("backup.evaluate") == visits

@@ -267,3 +267,16 @@ async def test_a_reply_that_was_interrupted_is_not_asked_for_again_at_a_later_sw
     await settle(30)
     assert faults.visits("a.reply") == replies
     await session.aclose()
+
+
+@pytest.mark.parametrize("point", ["a.close", "a.update"])
+async def test_a_slow_restart_stays_on_its_model_with_one_session_at_a_time(faults, point):
+    adapter, *_ = three_models(faults)
+    session = adapter.session()
+    faults.delay(point, 15, times=1)
+    restart = asyncio.create_task(adapter.restart_session())
+    await settle(14)
+    assert faults.still_open == ["a"]
+    await restart
+    assert (faults.still_open, faults.unvisited) == (["a"], [])
+    await session.aclose()

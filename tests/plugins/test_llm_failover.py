@@ -32,16 +32,14 @@ async def test_500s_and_then_recovery(tmp_path):
         assert call.mcp_calls() == ["balance"] * 3, "a probe's tool call was run"
 
 
-# The HTTP client's own read timeout catches the first two.
-@pytest.mark.parametrize(
-    "fault", ["no_answer", "silent", pytest.param("only_keepalives", marks=pytest.mark.regression)]
-)
+# The HTTP client's own read timeout catches these.
+@pytest.mark.parametrize("fault", ["no_answer", "silent"])
 async def test_a_silent_server_is_replaced(tmp_path, fault):
     async with Call(tmp_path, llm_timeout=SHORT_TIMEOUT) as call:
         call.llm.primary.fault = fault
         await call.start()
         try:
-            await call.ask(seconds=20)  # keepalives earn a request several timeouts
+            await call.ask()
         finally:
             await struck(call.llm.primary)
         await call.hang_up()

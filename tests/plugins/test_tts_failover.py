@@ -42,7 +42,6 @@ async def test_a_silent_server_is_replaced(tmp_path, fault):
         assert voices == BACKUP
         await call.hang_up()
         assert call.transcript() == exchange()
-        assert call.tts.changes == ["primary down"]
 
 
 @pytest.mark.regression

@@ -4,9 +4,6 @@ import asyncio
 import logging
 
 import pytest
-from livekit.agents import (
-    APIConnectionError,
-)
 
 from livekit_hardened.confirm.socket_pool import pool_of
 from livekit_hardened.confirm.support import (
@@ -47,5 +44,5 @@ async def test_aclose_during_a_handshake_leaks_no_socket(faults):
     await reached(faults, "handshake")
     await pool.aclose()
     outcomes = await users
-    assert faults.still_open == []
-    assert [type(outcome) for outcome in outcomes] == [APIConnectionError] * 2
+    await settle()
+    assert (outcomes, faults.still_open) == ([None, None], [])

@@ -25,7 +25,7 @@ HELD_OUTPUTS = 10_000
 FAILED_CLOSE_WAIT = 0.05
 # It is then cancelled after this long, which is what upstream allows a whole session in a job.
 BACKGROUND_CLOSE = 60.0
-# Longer for a realtime session: restarting a healthy one should not hold two connections at once.
+# Longer for a failed realtime session, since a provider may limit how many are open at once.
 REALTIME_CLOSE_WAIT = 1.0
 # Upstream's default connection timeout; its realtime adapter takes none.
 REALTIME_START = 10.0

@@ -153,7 +153,8 @@ async def _close_child(session: _Session, child: _Child, close: Original) -> Non
     state.retired = child
     name = f"close of {child.realtime_model.label}"
     state.background.finish_in_background(closing := spawn(close(), name), name)
-    await asyncio.wait([closing], timeout=limits.REALTIME_CLOSE_WAIT)
+    limit = limits.REALTIME_CLOSE_WAIT if state.record.is_outage else limits.BACKGROUND_CLOSE
+    await asyncio.wait([closing], timeout=limit)
 
 
 def _on_child_error(

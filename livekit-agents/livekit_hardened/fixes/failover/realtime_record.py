@@ -36,6 +36,11 @@ class Record:
         self._slow_in_swap: set[int] = set()
         self._was_slow = False
 
+    @property
+    def is_outage(self) -> bool:
+        """If not, a swap is the application's own, and has as long as on stock, within reason."""
+        return bool(self._failed)
+
     def note_opened(self) -> None:
         self._opened_at, self._first_error_at = _now(), math.inf
         self._showed_life = False
@@ -87,9 +92,9 @@ class Record:
         return models - self._failed or models or self._slow_in_swap - self._failed_in_swap
 
     def start_limit(self, index: int, rested: Collection[int]) -> float:
-        """Short while another model has yet to be tried."""
+        """Short in an outage, while another model has yet to be tried."""
         others = self.worth_trying(rested, is_swapping=True) - self._slow_in_swap - {index}
-        if others and index not in self._slow_in_swap:
+        if self.is_outage and others and index not in self._slow_in_swap:
             return limits.REALTIME_START
         self._slow_in_swap.add(index)  # so that this is its last chance
         return _LONG_START
