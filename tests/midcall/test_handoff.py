@@ -359,6 +359,30 @@ async def test_a_pin_task_that_cannot_start_lets_no_money_move(
     assert call.hooks("bank") == (1, 1)
 
 
+@pytest.mark.parametrize("asked_by", ["the hook's finally", "on_exit", "a timer"])
+async def test_nor_does_a_reply_that_the_application_asks_for(faults, asked_by):
+    async def reply():
+        await faults.at("reply")
+        with contextlib.suppress(RuntimeError):
+            await call.session.generate_reply(instructions="Say something.")
+
+    async def ask():
+        try:
+            await broken(faults, Errand)
+        finally:
+            await (reply() if asked_by == "the hook's finally" else settle(8))
+
+    call = Call(faults, [fakes.ToolCall("pay")])
+    faults.call("bank.on_enter", ask)
+    faults.call("bank.on_exit", reply, times=int(asked_by == "on_exit"))
+    await call.start(Clerk(faults, "bank", tools=[tool("pay", lambda: faults.at("pay"))]))
+    if asked_by == "a timer":
+        await reply()
+    await settle(30)
+    await call.session.aclose()
+    assert (faults.visits("reply"), faults.visits("pay")) == (1, 0)
+
+
 @pytest.mark.parametrize("fails", ["a task", "a task, with a slow clean-up", "a refused handoff"])
 async def test_a_secret_meant_for_the_next_agent_is_not_stored_while_the_session_closes(
     faults, fails

@@ -174,12 +174,12 @@ async def _await_task(original: Original, self: AgentTask[Any], *args: Any, **kw
         result = await original(self, *args, **kwargs)
     except BaseException:
         failure, parent = _failed_start.get(self), self._old_agent
-        if failure and parent and waiter and not _is_closing(failure.session):
+        if failure and parent and waiter:
             _failed_start.set(parent, failure)
             info = _get_activity_task_info(waiter)
             if info and info.function_call is None and parent._activity:
                 _Hold(failure, parent._activity, waiter)
-            elif failure.agent is self:
+            elif failure.agent is self and not _is_closing(failure.session):
                 failure.report(recoverable=True)
         raise
     if self._old_agent is not None:
@@ -188,7 +188,7 @@ async def _await_task(original: Original, self: AgentTask[Any], *args: Any, **kw
 
 
 class _Hold:
-    """The task may be a gate, such as a PIN. No turn is taken until the hook has got past that."""
+    """The task may be a gate, such as a PIN. No turn or tool runs until the hook is past it."""
 
     def __init__(self, failure: _Failure, parent: AgentActivity, hook: asyncio.Task[Any]) -> None:
         self._failure, self.parent, self.hook = failure, parent, hook
@@ -217,11 +217,11 @@ class _Hold:
 
 
 def _generate_reply(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
-    """Typed text is a turn too. On stock this raises as well, since the parent is still paused."""
-    hold = _hold.get(self)
-    is_held = hold and hold.parent is self._activity and hold.hook is not asyncio.current_task()
-    if is_held and kwargs.get("user_input"):
-        raise RuntimeError("the agent takes no turns: an AgentTask that it awaits could not start")
+    """On stock this raises, since the parent is still paused. Here it may speak, but not act."""
+    if (hold := _hold.get(self)) and hold.parent is self._activity:
+        if kwargs.get("user_input") and hold.hook is not asyncio.current_task():
+            raise RuntimeError("the agent takes no turns: a task that it awaits could not start")
+        kwargs["tool_choice"] = "none"
     return original(self, *args, **kwargs)
 
 
@@ -238,7 +238,7 @@ def plan(patch: Patch) -> None:
     patch.uses(AgentSession, "_update_activity", "resume")
     patch.uses(AgentSession, "_forward_audio_task", "push_audio")
     patch.uses(AgentTask, "_AgentTask__await_impl", "previous_activity", "pause")
-    patch.calls(AgentSession, "generate_reply", user_input=...)
+    patch.calls(AgentSession, "generate_reply", user_input=..., tool_choice=...)
     patch.awaits(AgentActivity, "drain", new_activity=...)
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)
     patch.wrap(AgentSession, "_update_activity", _update_activity)
