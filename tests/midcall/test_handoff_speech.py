@@ -82,14 +82,16 @@ async def test_words_go_to_the_history_and_nowhere_else(faults, finished):
     session = fakes.offline_session(faults)
     await session.start(first := Plain(faults, "a"))
     await say(session, "billing")
-    added = events(session, "conversation_item_added")
+    emitted, emit = [], session.emit
+    session.emit = lambda event, arg: (emitted.append(arg), emit(event, arg))
     faults.delay("a.on_exit", 3)
     session.update_agent(second := Plain(faults, "b", chat_ctx=first.chat_ctx))
     await speak(faults, session, "it is urgent", finished=finished)
 
     assert said(session.history, "user") == ["billing", "it is urgent"]
     assert said(first.chat_ctx, "user") == said(second.chat_ctx, "user") == ["billing"]
-    assert [event.item.type for event in added] == ["agent_handoff"]
+    added = [event.item.type for event in emitted if event.type == "conversation_item_added"]
+    assert added == ["agent_handoff"]
     assert faults.visits("llm.request") == 1
     await session.aclose()
 
@@ -135,6 +137,19 @@ async def test_nor_past_that_of_the_agent_that_is_leaving(faults, masking):
 async def test_nor_past_that_of_any_agent_in_a_queue_of_handoffs(faults, place):
     queue = [(MasksInNode if n == place else Plain)(faults, str(n)) for n in range(3)]
     session = await leaving_slowly(faults, Plain(faults, "a"), *queue)
+    await speak(faults, session, CARD)
+    assert said(session.history) == []
+    await session.aclose()
+
+
+@pytest.mark.parametrize("register", ["on", "once"])
+async def test_nor_past_a_handler_that_masks_each_item_as_it_is_added(faults, register):
+    def mask_item(event):
+        if event.item.type == "message":
+            event.item.content = [mask(event.item.text_content)]
+
+    session = await leaving_slowly(faults, Plain(faults, "a"), Plain(faults, "b"))
+    getattr(session, register)("conversation_item_added", mask_item)
     await speak(faults, session, CARD)
     assert said(session.history) == []
     await session.aclose()

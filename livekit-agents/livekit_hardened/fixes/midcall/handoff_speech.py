@@ -1,6 +1,6 @@
 """Defect: what the caller says to an agent that `update_agent` is replacing vanishes.
 
-Guarantee: the words are in `session.history`, unless either agent might have masked or refused
+Guarantee: the words are in `session.history`, unless the application might have masked or refused
 them. They go nowhere else, and start no turn. Affects: every supported release.
 """
 
@@ -31,6 +31,13 @@ def _hears_unfiltered(agent: Agent, leaving: AgentActivity) -> bool:
     return stt is leaving.stt and all(_is_default(agent, name) for name in _FILTERS)
 
 
+def _application_sees_items(session: AgentSession[Any]) -> bool:
+    """Its handler may edit each message as it is added, and would not be called for ours."""
+    handlers = session._events.get("conversation_item_added", ())
+    modules = (str(getattr(handler, "__module__", "")) for handler in handlers)
+    return not all(module.startswith(("livekit.agents.", "livekit.plugins.")) for module in modules)
+
+
 def _note_handoff(self: AgentSession[Any], agent: Agent, *_: Any, **__: Any) -> None:
     if (leaving := self._activity) is None:
         return
@@ -47,7 +54,7 @@ def _keep(activity: AgentActivity, words: str) -> None:
     is_leaving = activity._new_turns_blocked and handoff is not None and not handoff.done()
     # In a close upstream keeps them itself, and a realtime model keeps its own.
     are_lost = is_leaving and not session._closing and isinstance(activity.llm, llm.LLM)
-    if words and are_lost and _may_keep.get(activity):
+    if words and are_lost and _may_keep.get(activity) and not _application_sees_items(session):
         # With no event, which upstream would pass on to the room and to the STT.
         session.history.insert(llm.ChatMessage(role="user", content=[words]))
 
@@ -71,6 +78,7 @@ async def _close_session(original: Original, self: AgentActivity, *args: Any, **
 def plan(patch: Patch) -> None:
     patch.require(Agent, "stt", *_FILTERS)
     patch.require(AgentSession, "_closing", "_activity", "_update_activity_atask", "history")
+    patch.require(AgentSession, "_events")
     patch.require(AgentActivity, "scheduling_paused", "_new_turns_blocked", "_audio_recognition")
     patch.require(AgentActivity, "llm", "stt", "session", "agent")
     patch.uses(AgentActivity, "on_end_of_turn", "_new_turns_blocked", "_closing")
