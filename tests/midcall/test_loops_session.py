@@ -14,7 +14,7 @@ from livekit.plugins.faults.audio import tone
 
 from livekit_hardened import metrics
 from midcall.line import Line, cancelled_future, restarts
-from support import ROOT, events, python, reached, settle
+from support import ROOT, events, other_tasks, python, reached, settle
 
 regression = pytest.mark.regression
 
@@ -161,6 +161,20 @@ async def test_an_input_that_awaits_a_cancelled_future_carries_on(faults):
     await line.say("lost")
     await line.say("hello")
     assert line.answered == ["hello"]
+
+
+async def test_an_input_that_ignores_cancellation_leaves_only_the_task_that_reads_it(faults):
+    line = await Line(faults).start()
+    faults.swallow_cancellation("audio_input.frame")
+    await line.say("hello")
+    await reached(faults, "audio_input.frame")
+    await line.session.aclose()
+    assert [task.get_name() for task in other_tasks()] == ["_forward_audio_task"]
+    line.microphone._frames.get = stop_reading
+
+
+async def stop_reading():
+    raise StopAsyncIteration
 
 
 async def test_a_replaced_input_is_not_read_again(faults, caplog):

@@ -1,6 +1,7 @@
 """The STT stream and its reader."""
 
 import asyncio
+import contextlib
 import random
 import time
 
@@ -104,15 +105,39 @@ async def test_timestamps_allow_for_the_audio_that_was_kept(faults, monkeypatch)
 
 
 @regression
+@tolerates_errors
 async def test_a_failed_node_leaves_no_reader_to_take_the_next_ones_audio(faults):
-    line = await Line(faults).start(Filtering(faults))
-    faults.fail("node", ValueError(), times=1)
+    class Careless(Agent):
+        async def stt_node(self, audio, model_settings):
+            async def feed():
+                async for frame in audio:
+                    with contextlib.suppress(RuntimeError):
+                        stream.push_frame(frame)
+
+            stream = self.session.stt.stream()
+            feeders.append(asyncio.create_task(feed()))
+            async for event in stream:
+                yield event
+
+    feeders = []
+    line = await Line(faults).start(Careless(instructions=""))
+    faults.fail("stt.frame", ConnectionResetError(), times=1)
     await line.say("lost")
-    await reached(faults, "node")
+    await reached(faults, "stt.frame")
     for words in ("one", "two", "three"):
         await line.say(words)
     assert line.answered == ["one", "two", "three"]
-    assert faults.visits("stt.disconnect") == 1
+    assert [feeder.done() for feeder in feeders] == [True, False]
+
+
+async def test_a_node_that_raises_an_error_of_its_own_is_not_run_again(faults):
+    """It may be a gate, as when the caller withdraws consent."""
+    line = await Line(faults).start(Filtering(faults))
+    faults.fail("node", PermissionError(), times=1)
+    await line.say("stop recording")
+    await reached(faults, "node")
+    await line.say("secret", 60)
+    assert (faults.opened["stt"], line.session.history.messages(), line.closes) == (1, [], [])
 
 
 @regression
@@ -217,11 +242,10 @@ async def test_earlier_typing_and_a_last_spoken_turn_do_not_hide_that_a_call_is_
 
 
 @regression
-async def test_a_node_that_fails_on_every_turn_is_reported(faults):
+async def test_a_nodes_own_error_is_reported(faults):
     line = await Line(faults).start(Filtering(faults))
-    faults.fail("node", ValueError())
-    for _ in range(6):
-        await line.say("hello", 30)
+    faults.fail("node", ValueError(), times=1)
+    await line.say("hello")
     assert line.fatal == ["stt"]
 
 

@@ -65,6 +65,10 @@ class Loop(Generic[_Owner]):
         """Whether the run that has just failed makes up for the failures before it."""
         return seconds >= self.healthy_spell
 
+    def is_repeatable(self) -> bool:
+        """False if the error may be the application's way of stopping it."""
+        return True
+
     def give_up(self, error: Exception) -> bool:
         """It keeps failing. Act on that, or return False to go on trying now and then."""
         return False
@@ -122,11 +126,13 @@ class Loop(Generic[_Owner]):
     def _next_wait(self, failures: int) -> float | None:
         error = self.error
         how = f"failed with {type(error).__name__}" if error else "ended early"
-        if failures <= len(self.waits):
-            wait = self.waits[failures - 1]
-        elif self.give_up(
+        cause = (
             error if isinstance(error, Exception) else RuntimeError(f"the {self.name} loop {how}")
-        ):
+        )
+        is_repeatable = self.is_repeatable()
+        if failures <= len(self.waits) and is_repeatable:
+            wait = self.waits[failures - 1]
+        elif self.give_up(cause) or not is_repeatable:
             logger.error("the %s loop %s; giving up on it", self.name, how, exc_info=error)
             return None
         else:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from livekit import rtc
-from livekit.agents import AgentSession, stt
+from livekit.agents import Agent, AgentSession, stt
 from livekit.agents.utils.aio import Chan
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition, _STTPipeline
@@ -84,6 +84,15 @@ class _Stream(_Transcribing[_STTPipeline]):
     def ended_early(self) -> bool:
         """Only if the provider's stream did. A custom `stt_node` may end on purpose."""
         return self._dropped
+
+    def is_repeatable(self) -> bool:
+        """A custom `stt_node` may be a gate, so only if the provider's stream has failed."""
+        if getattr(self.owner._stt_node, "__func__", None) is Agent.stt_node:
+            return True
+        if self.error is None or self._stream is None:
+            return self.error is None
+        task = self._stream._task
+        return task.done() and not task.cancelled() and task.exception() is self.error
 
     def clean_up(self) -> None:
         # A task of the failed node may still be reading, and would take every other frame.
