@@ -16,6 +16,8 @@ from differential.ledger import Ledger, describe
 
 # Long enough for the moves, all of the slow work and every limit.
 LONGEST = 1200
+# A model that answered within the same instant would race a close by turns of the loop.
+LEAST_LATENCY = {"llm.request": 0.007, "realtime.reply": 0.007}
 EVENT_FIELDS = ("old_state", "new_state", "transcript", "is_final", "user_initiated")
 
 
@@ -23,7 +25,7 @@ class Call:
     def __init__(self, plan):
         self.plan, self.ledger = plan, Ledger()
         self.faults = providers.Faults(self.ledger)
-        for point, seconds in plan.latency.items():
+        for point, seconds in (LEAST_LATENCY | plan.latency).items():
             self.faults.delay(point, seconds)
         self.microphone = fakes.AudioInput(self.faults)
         self.job = Job(self) if plan.in_job else None

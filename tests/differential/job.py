@@ -51,7 +51,7 @@ class Job:
         """To the worker, which has no reason to hurry this job."""
 
     async def lose_caller(self):
-        self.call.ledger.note("script", "close is asked for")
+        self.call.ledger.note("script", "close is asked for", "by the caller")
         self._server.drop_caller()
         await asyncio.sleep(self.call.plan.room_lasts)
         self._server.close_room(ROOM)

@@ -7,7 +7,7 @@ FINISH_IN_AN_ENDING_JOB = 60
 
 
 def limit_on_work(record):
-    close = record.first("script: close is asked for", "events: error handoff_error *=False")
+    close = record.first("script: close is asked for*", "events: error handoff_error *=False")
     job_end = record.first("script: job begins to end")
     return round(min(close + FINISH, job_end + FINISH_IN_AN_ENDING_JOB), 3)
 

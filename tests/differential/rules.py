@@ -24,6 +24,8 @@ CLOSING = (
     *("*: tool_execution_updated *ended*", "*: function_tools_executed *"),
     *("history: call *", "history: result *", "history: error *"),
 )
+# What a job that ends later has time for.
+MEANWHILE = ("own tasks: * ends", "tasks: *")
 RESUMING = (
     *("history: handoff: question to *", "history: agent_config_update", "*: open", "*: connect"),
     *("*: conversation_item_added *handoff*question*", "realtime: context *"),
@@ -44,7 +46,8 @@ def part_ways(call, time, *, may_add, may_lose):
 
 def _first_failure(call):
     """The first sign on stock that an agent or a task could not start in mid-call, if any."""
-    failures = call.stock.since("effects: start() returns").find("script: handoff fails")
+    handoffs = call.stock.since("effects: start() returns").find("script: handoff fails")
+    failures = handoffs if "next" in call.plan.broken else []
     failures += call.stock.find("tasks: * ValueError", "tasks: * ConnectionError")
     first = min(failures, key=call.stock.index, default=None)
     return first if first and first.time < limit_on_work(call.stock) else None
@@ -74,11 +77,11 @@ def words_of_a_handoff_reach_the_history(call):
 
 
 def a_tool_result_that_stock_loses_at_a_close_is_kept(call):
-    asked = call.stock.first("script: close is asked for", "script: job begins to end")
+    asked = call.stock.first("script: close is asked for*", "script: job begins to end")
     for tool in {entry.detail for entry in call.stock.find("script: the model calls *")}:
         items = [f"history: call {tool}"]
         if call.stock.find(f"effects: tool {tool} ends"):
-            items.append(f"history: result {tool}: *")
+            items.append(f"history: result {tool}:*")
         if call.stock.find("tasks: task in a tool raises *"):
             items.append(f"history: error {tool}: *")
         calls = len(call.stock.find(f"script: the model calls {tool}"))
@@ -134,13 +137,20 @@ def any_other_failed_handoff_closes_the_session(call):
         part_ways(call, _when_it_failed(call, failure), may_add=added, may_lose=["*"])
 
 
+def a_handoff_does_not_inherit_an_error_of_on_enter(call):
+    """On stock before 1.6.7, each later handoff fails with it."""
+    later = call.stock.since("effects: start() returns").since("script: handoff fails")
+    if "next" not in call.plan.broken and later.find("script: handoff fails"):
+        part_ways(call, later.first("script: update_agent *"), may_add=["*"], may_lose=["*"])
+
+
 def a_close_that_stock_does_not_end_is_ended(call):
     """At the limit if the application is still at work, or else once stock has got stuck."""
     limit = limit_on_work(call.stock)
     if call.stock.first(*CLOSES, "effects: start() is cancelled") < limit:
         return
     if not running_at(call.stock, limit):
-        asked = call.stock.first("script: close is asked for", "script: job begins to end")
+        asked = call.stock.first("script: close is asked for*", "script: job begins to end")
         limit = max(
             [asked, *(e.time for e in call.stock.find("effects: *", "nodes: *") if e.time < limit)]
         )
@@ -150,26 +160,29 @@ def a_close_that_stock_does_not_end_is_ended(call):
 def a_close_during_a_handoff_does_not_repeat_on_exit(call):
     again = call.stock.first("script: a hook runs again on_exit *")
     if again < call.ours.first("script: a hook runs again on_exit *"):
-        part_ways(call, again, may_add=[], may_lose=["effects: on_exit *"])
+        added = [*_left_open(call), *MEANWHILE]
+        part_ways(call, again, may_add=added, may_lose=["effects: on_exit *"])
 
 
 def what_stock_leaves_open_is_released(call):
-    """The rest of the close waits for that."""
+    """So aclose() also waits for a node's `finally`, and all that follows comes later."""
     end = call.stock.first(*CLOSES, "effects: start() is cancelled")
-    open_streams = [entry.detail for entry in call.stock.find("script: still open at the close *")]
-    releases = [f"{name}: disconnect" for name in open_streams]
+    if (releases := _left_open(call)) and (call.only_ours() or call.only_stocks()):
+        added = [entry.time for entry in call.only_ours() if entry.matches(*releases)]
+        part_ways(call, min([end, *added]), may_add=[*releases, *MEANWHILE], may_lose=[])
+
+
+def _left_open(call):
+    """Patterns for the end of each stream, node and toolset that outlives stock's close."""
+    streams = call.stock.find("script: still open at the close *")
+    releases = [f"{stream.detail}: disconnect" for stream in streams]
+    if any(work.channel == "nodes" for work in running_at(call.stock, call.stock.first(*CLOSES))):
+        releases.append("nodes: * ends")
     for owner in ("first", "next", "task", "backup", "shared", "session"):
         set_up, closed = (call.stock.find(f"*: {s} {owner} begins") for s in ("setup", "aclose"))
         if len(set_up) > len(closed) and not (owner == "session" and closed):
             releases += [f"effects: aclose {owner} begins", f"effects: aclose {owner} ends"]
-    added = [entry.time for entry in call.only_ours() if entry.matches(*releases)]
-    if releases and (call.only_ours() or call.only_stocks()):
-        part_ways(
-            call,
-            min([end, *added]),
-            may_add=[*releases, "own tasks: * ends", "tasks: *"],
-            may_lose=[],
-        )
+    return releases
 
 
 RULES = [
@@ -181,6 +194,7 @@ RULES = [
     a_failed_start_is_released,
     a_failed_handoff_that_is_taken_up_goes_on,
     any_other_failed_handoff_closes_the_session,
+    a_handoff_does_not_inherit_an_error_of_on_enter,
     a_close_that_stock_does_not_end_is_ended,
     a_close_during_a_handoff_does_not_repeat_on_exit,
     what_stock_leaves_open_is_released,

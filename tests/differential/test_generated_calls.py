@@ -27,7 +27,7 @@ def test_generated_calls_go_as_on_stock(compare):
         if call.differences:
             differing[seed] = str(call)
         unreached -= {pattern for pattern in unreached if call.stock.find(pattern)}
-        asked = call.stock.first("script: close is asked for")
+        asked = call.stock.first("script: close is asked for*")
         slow_closes += 26 < call.stock.first("effects: close *") - asked < 120
     first = next(iter(differing.values()), None)
     assert first is None, f"seeds {list(differing)} differ. The first is:\n{first}"
