@@ -6,12 +6,14 @@ import statistics
 import time
 
 from livekit import rtc
-from livekit.agents import llm, stt, tts
-from livekit.plugins.faults import LLM, STT, TTS, Faults, run, speech
+from livekit.agents import Agent, llm, stt, tts
+from livekit.plugins.faults import LLM, STT, TTS, Faults, offline_session, run, speech
 
+from livekit_hardened import set_hedge_delay
 from sessions import REPLY
 
 REQUESTS = 20
+SESSIONS, TURNS = 200, 6
 UTTERANCE, NOISE = speech(REPLY), rtc.AudioFrame.create(24000, 1, 1200)  # 50 ms, as from a room
 callers = set()
 
@@ -59,6 +61,35 @@ def healthy(kind):
                 async for _ in stream:
                     pass
         return statistics.median(waits), (time.process_time() - cpu) / REQUESTS
+
+    gc.freeze()
+    return run(main())
+
+
+def crowd(hedge_delay=None):
+    """The CPU time of overlapping calls in one process. The providers take as long as real ones."""
+
+    async def call(number):
+        faults = Faults()
+        faults.delay("primary.request", 0.8)
+        faults.delay("primary.chunk", 0.02)
+        faults.delay("primary.stream", 0.3)
+        adapters = {kind: adapter_for(kind, faults) for kind in ("stt", "llm", "tts")}
+        for adapter in adapters.values():
+            set_hedge_delay(adapter, hedge_delay and float(hedge_delay))
+        await asyncio.sleep(number / 100)
+        async with offline_session(faults, **adapters) as session:
+            await session.start(Agent(instructions="Be brief."))
+            for _ in range(TURNS):
+                session.input.audio.say("What are your hours?")
+                await asyncio.sleep(8)
+        assert (faults.visits("primary.stream"), faults.opened["backup"]) == (TURNS, 0)
+
+    async def main():
+        gc.collect()
+        cpu = time.process_time()
+        await asyncio.gather(*map(call, range(SESSIONS)))
+        return time.process_time() - cpu
 
     gc.freeze()
     return run(main())

@@ -160,6 +160,17 @@ def failover():
             row(f"{kind} adapter, CPU", in_ms(stock, ours), ours / stock, 1.1)
 
 
+def crowd():
+    for name, measure in [("", "crowd"), (", delay of 1 s", "crowd 1")]:
+        samples = []
+        for _ in range(3):
+            with workers("failover") as pair:
+                samples += sample(pair, measure, 1)
+        stock, ours = typical(samples)
+        figures = f"CPU: stock {stock:.2f} s, fixed {ours:.2f} s"
+        row(f"200 sessions{name}", figures, ours / stock, 1.15)
+
+
 def show(seconds):
     return "never" if seconds == math.inf else f"{seconds:.2f} s"
 
@@ -167,8 +178,10 @@ def show(seconds):
 def dead_air():
     with workers("dead_air") as pair:
         for plugin, fault, limit, hedged_limit in [
+            ("inference_llm", "silent", 5.2, 1.2),
             ("openai_chat", "silent", 5.2, 1.2),
-            ("openai_responses", "silent", 5.2, 1.2),
+            ("openai_responses", "silent", math.inf, 1.2),  # keeps a conversation, so as on stock
+            ("inference_tts", "silent", 10.2, 1.2),
             ("cartesia", "silent", 10.2, 1.2),
             ("elevenlabs", "silent", 10.2, 1.2),
             ("cartesia", "500", None, 0.2),
@@ -209,7 +222,8 @@ def growth():
 
 
 GROUPS = {
-    group.__name__: group for group in (emit, start_up, importing, sessions, failover, growth)
+    group.__name__: group
+    for group in (emit, start_up, importing, sessions, failover, crowd, growth)
 }
 PLUGIN_GROUPS = {group.__name__: group for group in (dead_air, stt_dead_air)}
 

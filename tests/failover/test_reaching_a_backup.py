@@ -127,6 +127,16 @@ async def test_with_all_down_one_that_dies_in_mid_output_does_not_hide_the_other
     assert await asyncio.gather(rig.request(), return_exceptions=True) == [True]
 
 
+@pytest.mark.parametrize("rig", STREAMS, indirect=True, ids="-".join)
+async def test_one_that_died_in_mid_output_does_not_overtake_a_slow_backup(faults, rig):
+    set_hedge_delay(rig.adapter, 1)
+    faults.call(mid_output(rig), die_after)
+    await asyncio.gather(rig.request(), return_exceptions=True)
+    faults.delay(rig.backup, 1.5)
+    assert await asyncio.gather(rig.request(), return_exceptions=True) == [True]
+    assert rig.changes == [("primary", False)]
+
+
 # Output that has begun
 
 

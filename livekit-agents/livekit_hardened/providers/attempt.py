@@ -53,6 +53,8 @@ class Attempt:
         self.held: list[Any] = []
         """What it has given so far, which the consumer gets if it wins."""
         self.error: Exception | None = None
+        self.has_led = False
+        """The consumer has been given its output."""
         self.is_retrying = False
         """It has reported an error, and given nothing since."""
         self.is_closing = False
@@ -65,7 +67,7 @@ class Attempt:
         self._began = self.due_since = self.certain_since = self._now()
         self._received_at = -math.inf
         self._awaited: object = None
-        self._on_news, self._outer = on_news, current_attempt()
+        self.on_news, self._outer = on_news, current_attempt()
         self._has_begun = self._has_metrics = False
 
     def begin(self) -> None:
@@ -76,7 +78,7 @@ class Attempt:
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
-        self._on_news()
+        self.on_news()
 
     def note_output(self) -> None:
         self.due_since = self.certain_since = self._now()
@@ -84,18 +86,25 @@ class Attempt:
 
     def observe(self, blocked: float = 0.0) -> None:
         """Bring its clocks up to date. The event loop has just been held up for `blocked`."""
-        now = self._now()
-        self.due = OutputDue.NO if self.is_complete else self.request.output_due(self)
-        is_due, is_certain = self.due is not OutputDue.NO, self.due is OutputDue.CERTAINLY
-        self.due_since = min(now, self.due_since + blocked) if is_due else now
-        self.certain_since = min(now, self.certain_since + blocked) if is_certain else now
+        now, request = self._now(), self.request
+        was, self.due = self.due, OutputDue.NO if self.is_complete else request.output_due(self)
+        # A clock runs only between two looks that both find output due.
+        due, earliest = min(was, self.due), min(now, request.plays_until)
+        since = self.due_since + blocked if due >= OutputDue.LIKELY else now
+        self.due_since = min(now, max(since, earliest))
+        since = self.certain_since + blocked if due is OutputDue.CERTAINLY else now
+        self.certain_since = min(now, max(since, earliest))
+        self._received_at = min(now, self._received_at + blocked)
+        if now - self.due_since + 1e-6 < request.look_every:  # it may still be sending the request
+            self._awaited = None
+            return
         # A plugin that is receiving wakes up, so its task waits for something new.
         awaited = waits.awaited_by(self._plugin_task())
         if isinstance(awaited, asyncio.Task):
             awaited = waits.awaited_by(awaited)
         if self._awaited is not None and awaited is not self._awaited:
             self._received_at = now
-        self._received_at, self._awaited = min(now, self._received_at + blocked), awaited
+        self._awaited = awaited
 
     @property
     def silence(self) -> float:
@@ -158,7 +167,7 @@ def _note_error(
 ) -> None:
     if recoverable and (attempt := current_attempt()):
         attempt.is_retrying = True
-        attempt._on_news()
+        attempt.on_news()
 
 
 def _note_open(self: object, *_: object, **__: object) -> None:

@@ -38,6 +38,8 @@ class Adapters:
 class _Record:
     failures: int = 0
     failed_at: float = -math.inf
+    breaks_off: bool = False
+    """Its latest failure came after its output had begun."""
     recoveries: int = 0
     losses: int = 0
     """Races in a row in which it was overtaken."""
@@ -63,8 +65,9 @@ class HealthReporter:
             self._health.announce(self.provider, True)
         self._failures = self._record.failures
 
-    def failed(self) -> None:
+    def failed(self, *, in_mid_output: bool = False) -> None:
         if not (self.has_recovered or self._probe):
+            self._record.breaks_off = in_mid_output
             self._record.failures += 1
             self._record.failed_at = asyncio.get_running_loop().time()
             self._health.announce(self.provider, False)
@@ -97,7 +100,7 @@ class HealthReporter:
         record = self._record
         is_again, record.trailed_off = record.trailed_off > 0, record.trailed_off + timeouts
         if is_again and record.trailed_off >= 1 and len(self._health.providers) > 1:
-            self.failed()
+            self.failed(in_mid_output=True)
 
 
 class Health:
@@ -115,8 +118,8 @@ class Health:
     def available(self, provider: Any) -> bool:
         return bool(self.status(provider).available)
 
-    def unavailable(self) -> list[Any]:
-        return [provider for provider in self.providers if not self.available(provider)]
+    def breaks_off(self, provider: Any) -> bool:
+        return self._record(provider).breaks_off and not self.available(provider)
 
     def failed_at(self, provider: Any) -> float:
         return self._record(provider).failed_at

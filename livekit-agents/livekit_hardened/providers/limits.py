@@ -1,9 +1,12 @@
 """The failover fixes' limits, each with its reason."""
 
-# How often a request is checked for silence, at most; also how late a timeout can be.
-SILENCE_CHECK = 0.25
-
-# More often while a TTS waits for its text, since the hedge delay counts from when that comes.
+# How often a silent request is looked at: is it receiving, or is the event loop blocked.
+LOOKS_PER_TIMEOUT = 5
+# In seconds, for a request that has no timeout.
+LONGEST_LOOK = 2.0
+# More often when it is overdue, and waits for another provider to be free.
+JOIN_CHECK = 0.25
+# More often still when a TTS is about to send its text, since the hedge delay counts from then.
 TEXT_CHECK = 0.05
 # A check that comes later than this means that the event loop was blocked.
 LATE_CHECK = 0.02

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import repeatable
+from . import limits, repeatable
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 Output = TypeVar("Output")
 
 
-class OutputDue(enum.Enum):
+class OutputDue(enum.IntEnum):
     """Whether a provider should be giving output now."""
 
     NO = enum.auto()
+    SOON = enum.auto()
+    """Not yet, but that may change with no news."""
     LIKELY = enum.auto()
     """Enough to ask the next provider too, but not to give up on this one."""
     CERTAINLY = enum.auto()
@@ -32,10 +34,13 @@ class Request(ABC, Generic[Output]):
     """For how many timeouts a provider may be silent before a later one's empty answer is used."""
     in_tool_chain = False
     """The request goes on from a tool call of the first provider in `order`."""
+    plays_until = 0.0
+    """When the output so far will have been used up. Until then a provider may be pacing itself."""
 
     def __init__(self, health: Health, timeout: float) -> None:
         self.health = health
         self.timeout = timeout if timeout and timeout > 0 else float("inf")
+        self.look_every = min(self.timeout / limits.LOOKS_PER_TIMEOUT, limits.LONGEST_LOOK)
 
     @abstractmethod
     def ask(self, attempt: Attempt) -> AsyncGenerator[Output, None]:

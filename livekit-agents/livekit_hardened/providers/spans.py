@@ -15,9 +15,9 @@ _names: Any = telemetry.trace_types  # older releases lack these
 
 
 def name_the_winner(stream: Any, request_span: trace.Span | None, winner: Attempt) -> None:
-    if not upstream_is_at_least("1.8.2"):
-        return
     provider, span = winner.provider, trace.get_current_span()
+    if not (span.is_recording() and upstream_is_at_least("1.8.2")):
+        return
     span.set_attribute(_names.ATTR_FALLBACK_LABEL, provider.label)
     span.set_attribute(_names.ATTR_FALLBACK_INDEX, winner.request.health.providers.index(provider))
     name = _names.gen_ai_provider_name(provider.provider)

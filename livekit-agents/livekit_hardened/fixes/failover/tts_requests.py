@@ -41,8 +41,6 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         super().__init__(health, timeout)
         self._emitter, self._now = emitter, asyncio.get_running_loop().time
         self._takes_frames = upstream_is_at_least("1.8.3")
-        self._plays_until = 0.0
-        """The loop time at which the audio given so far would have been played."""
         self._serving: list[Any] = []
 
     @abstractmethod
@@ -77,17 +75,13 @@ class Synthesis(Request[tts.SynthesizedAudio]):
 
     def deliver(self, output: tts.SynthesizedAudio) -> None:
         frame = output.frame
-        self._plays_until = max(self._plays_until, self._now()) + frame.duration
+        self.plays_until = max(self.plays_until, self._now()) + frame.duration
         if words := frame.userdata.get(USERDATA_TIMED_TRANSCRIPT):
             self._emitter.push_timed_transcript(words)
         if self._takes_frames:
             self._emitter.push_frame(frame)
         else:
             self._emitter.push(frame.data.tobytes())
-
-    def output_due(self, attempt: Attempt) -> OutputDue:
-        """While its audio is ahead of the caller, a provider may be pacing itself."""
-        return OutputDue.NO if self._now() < self._plays_until else OutputDue.CERTAINLY
 
 
 class ChunkedSynthesis(Synthesis):
@@ -103,7 +97,7 @@ class ChunkedSynthesis(Synthesis):
     async def begin_output(self, attempt: Attempt) -> None:
         await super().begin_output(attempt)
         _count_opening(self._stream)
-        if self._plays_until:
+        if self.plays_until:
             await start_over(self._emitter)
 
     def may_start_over(self) -> bool:
@@ -132,17 +126,28 @@ class StreamedSynthesis(Synthesis):
         self._stream = stream
         self._text: list[str] = []
         self._inputs: dict[Attempt, aio.Chan[Any]] = {}
+        self._has_sentence = False
         self._to_probe: list[tts.TTS[Any]] = []
         self._sharing = asyncio.create_task(self._share_text())
 
     async def _share_text(self) -> None:
         async for item in self._stream._input_ch:
-            if isinstance(item, str):
-                self._text.append(item)
             for text in self._inputs.values():
                 text.send_nowait(item)
+            if isinstance(item, str):
+                self._text.append(item)
+                if self._has_sentence or not _WHOLE_SENTENCE.search("".join(self._text[-8:])):
+                    continue
+                self._has_sentence = True
+            self._tell_race()
         for text in self._inputs.values():
             text.close()
+        self._tell_race()
+
+    def _tell_race(self) -> None:
+        """Audio may have become due."""
+        for attempt in self._inputs:
+            attempt.on_news()
 
     def _ask(self, attempt: Attempt) -> Audio:
         text = aio.Chan[Any]()
@@ -152,6 +157,8 @@ class StreamedSynthesis(Synthesis):
             text.close()
         if not attempt.is_probe:
             self._inputs[attempt] = text
+            if self.output_due(attempt) > attempt.due:  # text came while its task was starting
+                attempt.on_news()
         retries = 0 if attempt.is_probe else self.health.adapter._max_retry_per_tts
         options: APIConnectOptions = dataclasses.replace(
             self._stream._conn_options, max_retry=retries
@@ -173,17 +180,17 @@ class StreamedSynthesis(Synthesis):
     def output_due(self, attempt: Attempt) -> OutputDue:
         """Until its text has ended, a provider may be waiting for more."""
         stream: tts.SynthesizeStream = attempt.stream or self._stream
-        if stream._input_ended:
-            return super().output_due(attempt)
-        if self._plays_until:
+        if self._stream._input_ended:
+            return OutputDue.CERTAINLY
+        if self.plays_until:
             return OutputDue.NO
-        if any(_WORD.search(text) for text in stream._mtc_pending_texts):  # those flushed
+        if any(_WORD.search(text) for text in self._stream._mtc_pending_texts):  # those flushed
             return OutputDue.LIKELY
         # One that has read the text and sent none of it is collecting more. One that has not read
         # it is still connecting.
         is_busy = _has_sent_text(stream) or not stream._input_ch.empty() or attempt.is_retrying
-        if is_busy and _WHOLE_SENTENCE.search(stream._pushed_text):
-            return OutputDue.LIKELY
+        if self._has_sentence:
+            return OutputDue.LIKELY if is_busy else OutputDue.SOON
         return OutputDue.NO
 
     def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics | None:

@@ -1,0 +1,73 @@
+"""Whom a race asks next. Providers are known by their *place*, since one may be listed twice."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from .attempt import Attempt
+from .request import Request
+
+
+class Lineup:
+    def __init__(self, request: Request[Any]) -> None:
+        self._request, self._health = request, request.health
+        self.order = request.order()
+        self.is_all_repeatable = all(map(request.may_race, self.order))
+        self._all_down = not any(map(self._health.available, self.order))
+        if self._all_down and self.is_all_repeatable:
+            # Or one that always dies in mid-output would keep the others from ever being asked.
+            self.order = sorted(self.order, key=self._health.failed_at)
+        self._latest: dict[int, Attempt] = {}
+        self._passed = 0
+
+    def note_asked(self, place: int, attempt: Attempt) -> None:
+        self._latest[place] = attempt
+
+    def next_alone(self) -> int | None:
+        """With nobody running: stock's choice, or else one that may have recovered unseen."""
+        places = [place for place, failure in self._candidates(()) if failure is None]
+        as_stock = [p for p in places if self._all_down or self._health.available(self.order[p])]
+        return next(iter(as_stock or [p for p in places if self._may_race(p)]), None)
+
+    def next_beside(self, running: Collection[Attempt]) -> int | None:
+        """Anyone may join, but those that are available come first."""
+        if not all(self._request.may_race(attempt.provider) for attempt in running):
+            return None
+        places = [
+            place
+            for place, failure in self._candidates(running)
+            if (failure is None or failure.reporter.has_recovered)
+            and self._may_join(place, running)
+        ]
+        return max(places, key=lambda p: self._health.available(self.order[p]), default=None)
+
+    def probe_before(self, place: int | None) -> None:
+        """As stock does: those that a request passes on its way to one that works."""
+        for provider in self.order[self._passed : place]:
+            self._passed += 1
+            if not self._health.available(provider):
+                self._request.probe(provider)
+
+    def _candidates(self, running: Collection[Attempt]) -> list[tuple[int, Attempt | None]]:
+        """Each place that is free and has said nothing, with its attempt if that has failed."""
+        latest = ((place, self._latest.get(place)) for place in range(len(self.order)))
+        return [
+            (place, attempt if attempt and attempt.error else None)
+            for place, attempt in latest
+            if attempt is None or not (attempt in running or attempt.has_led)
+        ]
+
+    def _may_race(self, place: int) -> bool:
+        return self._request.may_race(self.order[place])
+
+    def _may_join(self, place: int, running: Collection[Attempt]) -> bool:
+        request, provider = self._request, self.order[place]
+        if self._health.breaks_off(provider):  # its first word would beat a slow, whole answer
+            silence = min(a.silence + a.reporter.earlier_silence for a in running)
+            if silence < request.timeout:
+                return False
+        is_busy = self._health.is_probing(provider, request.probe_field) or any(
+            attempt.provider is provider for attempt in running
+        )
+        return self._may_race(place) and (not is_busy or request.may_ask_twice(provider))

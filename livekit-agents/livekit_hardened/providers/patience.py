@@ -1,0 +1,93 @@
+"""When a race asks the next provider too, when it gives up on one, and its sleep in between."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Collection
+from typing import Any
+
+from . import limits
+from .attempt import Attempt
+from .hedging import hedge_delay
+from .request import OutputDue, Request
+
+
+class Patience:
+    def __init__(self, request: Request[Any]) -> None:
+        self._request, self._loop = request, asyncio.get_running_loop()
+        self.delay = hedge_delay(request.health.adapter)
+        self._news = self._loop.create_future()
+
+    def has_come(self, moment: float) -> bool:
+        return moment <= self._loop.time() + 1e-6  # a timer may fire a rounding error early
+
+    def are_overdue(self, running: Collection[Attempt]) -> bool:
+        return self.has_come(max(map(self._overdue_at, running)))
+
+    def hopeless(self, running: Collection[Attempt]) -> list[Attempt]:
+        """When one has had all its time, so have those that have timed out behind it."""
+        spent = [attempt for attempt in running if self.has_come(self._hopeless_at(attempt))]
+        if not spent:
+            return []
+        late = (a for a in running if a.due is OutputDue.CERTAINLY and not a.task.done())
+        return [a for a in late if a in spent or a.silence >= self._request.timeout]
+
+    def wake(self, _: object = None) -> None:
+        if not self._news.done():
+            self._news.set_result(None)
+
+    async def wait(self, running: Collection[Attempt]) -> float:
+        """Until woken, or the next look. Returns for how long the event loop was blocked."""
+        blocked = await self._sleep(self._until_next_look(running))
+        if blocked:  # what arrived meanwhile has not been read yet
+            blocked += await self._sleep(limits.LATE_CHECK)
+        return blocked
+
+    def _overdue_at(self, attempt: Attempt) -> float:
+        request, delay = self._request, self.delay
+        if attempt.task.done():  # with an empty answer
+            return -math.inf
+        if attempt.is_retrying and delay is not None and not attempt.has_led:
+            return -math.inf
+        if attempt.due < OutputDue.LIKELY or delay == math.inf:
+            return math.inf
+        timeout = max(request.timeout, delay or 0)
+        if attempt.has_led:
+            return attempt.times_out_at(timeout)
+        if delay is None or request.in_tool_chain:
+            return attempt.times_out_at(_less_earlier_silence(timeout, attempt))
+        return attempt.due_since + _less_earlier_silence(max(delay, limits.TEXT_CHECK), attempt)
+
+    def _hopeless_at(self, attempt: Attempt) -> float:
+        is_timed = attempt.due is OutputDue.CERTAINLY and self._request.may_race(attempt.provider)
+        if not is_timed or attempt.task.done():
+            return math.inf
+        return attempt.certain_since + limits.LAST_TIMEOUT * self._request.timeout
+
+    def _until_next_look(self, running: Collection[Attempt]) -> float:
+        now, overdue_at = self._loop.time(), max(map(self._overdue_at, running))
+        # If they are overdue already, nobody can join, until a probe ends.
+        seconds = [limits.JOIN_CHECK if self.has_come(overdue_at) else overdue_at - now]
+        for attempt in running:
+            seconds.append(self._hopeless_at(attempt) - now)
+            if attempt.due is OutputDue.SOON:
+                seconds.append(limits.TEXT_CHECK)
+            elif self.delay and not attempt.has_led:  # to notice a blocked loop in time
+                seconds.append(max(self.delay / 2, limits.TEXT_CHECK))
+        return min(self._request.look_every, *seconds)
+
+    async def _sleep(self, seconds: float) -> float:
+        timer = self._loop.call_at(due := self._loop.time() + seconds, self.wake)
+        try:
+            await self._news
+        finally:
+            timer.cancel()
+        self._news = self._loop.create_future()
+        late = self._loop.time() - due
+        return late if late > limits.LATE_CHECK else 0.0
+
+
+def _less_earlier_silence(seconds: float, attempt: Attempt) -> float:
+    """A caller who says "hello?" interrupts a silent request, and must not reset the clock."""
+    return max(seconds - attempt.reporter.earlier_silence, min(seconds, limits.LEAST_WAIT))
