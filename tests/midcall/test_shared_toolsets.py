@@ -8,6 +8,7 @@ import sys
 import pytest
 from livekit.agents import RunContext, function_tool, llm
 from livekit.agents.llm.async_toolset import AsyncToolset
+from livekit.agents.llm.tool_context import ToolFlag
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
@@ -183,6 +184,50 @@ async def test_a_background_tool_of_the_parents_reports_to_the_parent(faults):
     faults.recover()
     await settle(5)
     assert said(session.history)[-1] == "Found."
+    await session.aclose()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("cancellable", [False, True])
+async def test_a_tasks_background_tool_has_ended_when_the_task_returns(faults, cancellable, nested):
+    @function_tool(flags=ToolFlag.CANCELLABLE if cancellable else ToolFlag.NONE)
+    async def charge(context: RunContext):
+        """Charge."""
+        await context.update("charging")
+        await faults.at("charge")
+        done.append("paid")
+
+    async def check_out():
+        await task
+        done.append("back")
+
+    shared, done = AsyncToolset(id="pay", tools=[charge]), []
+    shared = llm.Toolset(id="box", tools=[shared]) if nested else shared
+    task = Errand(faults, "task", tools=[shared])
+    faults.call("a.on_enter", check_out)
+    faults.delay("charge", 20)
+    session = fakes.offline_session(faults, [ToolCall("charge")])
+    await session.start(Clerk(faults, "a", tools=[shared]))
+    await reached(faults, "task.on_enter")
+    await say(session, "pay")
+    await reached(faults, "charge")
+    task.complete(None)
+    await settle(40)
+    assert done == (["back"] if cancellable else ["paid", "back"])
+    await session.aclose()
+
+
+async def test_an_agent_that_failed_before_its_set_up_closes_nothing_of_the_next_ones(faults):
+    class Cold(fakes.TTS):
+        def prewarm(self):
+            raise OSError
+
+    shared, session = fakes.Toolset(faults), fakes.offline_session(faults)
+    await session.start(Clerk(faults, "a"))
+    session.update_agent(Clerk(faults, "b", tts=Cold(faults), tools=[shared]))
+    session.update_agent(Clerk(faults, "c", tools=[shared]))
+    await settle()
+    assert faults.visits("toolset.close") == 0
     await session.aclose()
 
 

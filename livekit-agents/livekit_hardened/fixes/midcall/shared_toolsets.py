@@ -83,10 +83,12 @@ def _outlives(other: AgentActivity, activity: AgentActivity) -> bool:
     return agent is other.agent or not activity.session._closing
 
 
-def _hand_over(activity: AgentActivity) -> list[object]:
-    """Returns what the activity must leave open, having given it to the newest other holder."""
+def _hand_over(activity: AgentActivity, afterwards: contextlib.ExitStack) -> list[object]:
+    """Returns what the activity must leave open, which the newest other holder then gets."""
     session, closing = activity.session, _closed_by(activity)
     open_now = _open(session)
+    if activity not in open_now and not session._closing:  # its start failed before any set-up
+        return list(closing.values())
     kept = [closing.pop(key) for key in open_now.pop(activity, _Holding()).closed & closing.keys()]
     for holder in reversed(open_now):
         if not _outlives(holder, activity):
@@ -95,20 +97,25 @@ def _hand_over(activity: AgentActivity) -> list[object]:
         for key in closing.keys() & (own.keys() | _within(session.tools).keys()):
             kept.append(shared := closing.pop(key))
             if isinstance(shared, AsyncToolset):  # or late results would go to a closed agent
-                shared._attach_activity(activity=holder if key in own else None, session=session)
+                owner = holder if key in own else None
+                afterwards.callback(shared._attach_activity, activity=owner, session=session)
     for held in open_now.values():
         held.closed |= closing.keys() & held.set_up
     return kept
 
 
-async def _leave_open(*_: object) -> None:
-    """Another agent is using it, or has closed it."""
+async def _leave_open(_aclose: Original, shared: object) -> None:
+    """Its running tools still end with the task, as on stock: the parent may count on that."""
+    for toolset in _within([shared]).values():
+        if isinstance(toolset, AsyncToolset):
+            await toolset._executor.drain()
+            await toolset._executor.aclose()  # it can be used again
 
 
 async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         try:
-            if kept := _hand_over(self):
+            if kept := _hand_over(self, stack):
                 stack.enter_context(intercepting(kept, "aclose", _leave_open))
         except Exception:
             log_own_error("listing an agent's toolsets")
@@ -126,6 +133,7 @@ def plan(patch: Patch) -> None:
     patch.require(AgentTask, "_old_agent")
     patch.require(llm.Toolset, "_tools")
     patch.calls(AsyncToolset, "_attach_activity", activity=..., session=...)
+    patch.uses(AsyncToolset, "aclose", "_executor", "drain", "aclose")
     # By its text: importing it needs an extra, and is slow.
     spec: Any = importlib.util.find_spec("livekit.agents.llm.mcp")
     if source := spec.loader.get_source(spec.name):
