@@ -73,6 +73,15 @@ async def test_a_refused_call_with_broken_arguments_does_not_spoil_the_context(f
     await session.aclose()
 
 
+async def test_the_arguments_of_a_refused_call_are_not_stored(faults):
+    """There is no event in which the application could mask them."""
+    session = fakes.offline_session(faults)
+    await session.start(agent := Calling(("one", '{"card": "4242 4242"}')))
+    await session.generate_reply(user_input="hi", tool_choice="none")
+    assert "4242 4242" not in f"{session.history.items} {agent.chat_ctx.items}"
+    await session.aclose()
+
+
 async def test_a_refused_call_that_repeats_an_id_is_not_answered_twice(faults):
     session = fakes.offline_session(faults, max_tool_steps=0)
     await session.start(agent := Calling(("one", "{}"), ("one", "{}")))

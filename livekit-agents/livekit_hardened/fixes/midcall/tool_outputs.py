@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import json
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
@@ -110,12 +109,11 @@ def _refuse(
     answered = {item.call_id for item in items if item.type == "function_call_output"}
     if asked.call_id in answered | {result.fnc_call.call_id for result in results}:
         return  # providers reject a second output
-    _drop_broken_arguments(asked)
     asked.created_at = time.time()
     if activity._rt_session is not None:  # upstream records a realtime call as it starts
         for context in (activity.agent._chat_ctx, session.history):
             context._upsert_item(asked)
-    _ask_for_reply(refusal := _error(asked, NOT_ALLOWED), False)
+    _ask_for_reply(refusal := _not_run(asked, NOT_ALLOWED), False)
     results.append(refusal)
 
 
@@ -134,12 +132,10 @@ def _without_refusals(original: Original) -> Original:
     return emit
 
 
-def _drop_broken_arguments(refused: llm.FunctionCall) -> None:
-    """They would fail every later request. Upstream repairs only those of a call that it runs."""
-    with contextlib.suppress(ValueError):
-        if isinstance(json.loads(refused.arguments), dict):
-            return
-    refused.arguments = "{}"
+def _not_run(asked: llm.FunctionCall, text: str) -> ToolExecutionOutput:
+    """Its arguments go: no event lets the application mask them, and broken ones fail requests."""
+    asked.arguments = "{}"
+    return _error(asked, text)
 
 
 async def _execute_tools(
@@ -234,8 +230,7 @@ def _output_after_interruption(
     call: llm.FunctionCall, ran: list[ToolExecutionOutput]
 ) -> llm.FunctionCallOutput | None:
     own = (result for result in ran if result.fnc_call.call_id == call.call_id)
-    result = next(own, None) or _error(call, INTERRUPTED)
-    _drop_broken_arguments(call)
+    result = next(own, None) or _not_run(call, INTERRUPTED)
     if result.agent_task is not None:
         _turn_into_error(result, HANDOFF_INTERRUPTED)
     _ask_for_reply(result, False)
