@@ -58,9 +58,26 @@ async def test_a_stream_that_ends_is_reopened_with_the_words_said_meanwhile(faul
     line = await ending_line(faults, Filtering(faults) if custom_node else None)
     line.session.stt.hang_up()
     await settle(0.01)
+    await line.say("meanwhile")
     await line.say("hello")
-    assert line.answered == ["hello"]
+    # A node may have been masking at the time.
+    assert line.answered == (["hello"] if custom_node else ["meanwhile", "hello"])
     assert (faults.opened["stt"], faults.closed["stt"]) == (2, 1)
+
+
+@pytest.mark.parametrize("asker", ["the same agent", "the next agent"])
+async def test_old_words_do_not_answer_a_question_that_came_after_them(faults, asker):
+    faults.fail("stt.open", ConnectionResetError(), times=4)
+    line = await Line(faults).start()
+    await line.make_noise(7)
+    await line.say("yes please", 1)
+    if asker == "the next agent":
+        line.session.update_agent(Agent(instructions=""))
+        await settle()
+    else:
+        line.session.say("May we record this call?")
+    await line.make_noise(20)
+    assert "yes please" not in line.session.stt.heard
 
 
 @regression

@@ -66,6 +66,8 @@ class _Stream(_Transcribing[_STTPipeline]):
         self._stream: stt.RecognizeStream | None = None
         self._refused: rtc.AudioFrame | None = None
         self._dropped = self._reopening = False
+        self._scene: tuple[object, ...] = ()
+        self._scene_is_of = -1.0
         self.is_restarted = False
         """On stock it would be gone, so its errors are for us to count and to retry."""
         _pump.set(asyncio.current_task(), self)
@@ -87,14 +89,28 @@ class _Stream(_Transcribing[_STTPipeline]):
 
     def is_repeatable(self) -> bool:
         """A custom `stt_node` may be a gate, so only if the provider's stream has failed."""
-        if getattr(self.owner._stt_node, "__func__", None) is Agent.stt_node:
+        if self._has_default_node():
             return True
         if self.error is None or self._stream is None:
             return self.error is None
         task = self._stream._task
         return task.done() and not task.cancelled() and task.exception() is self.error
 
+    def _has_default_node(self) -> bool:
+        return getattr(self.owner._stt_node, "__func__", None) is Agent.stt_node
+
+    def _call_has_moved_on(self) -> bool:
+        """Since the last time that this was asked: to another agent, or by something said."""
+        session = self.session
+        assert session is not None
+        scene = session._activity, session.current_speech, len(session.history.items)
+        before, self._scene = self._scene, scene
+        return scene != before
+
     def clean_up(self) -> None:
+        if self._scene_is_of != self.failing_since:  # the first failure in a row
+            self._scene_is_of = self.failing_since
+            self._call_has_moved_on()
         # A task of the failed node may still be reading, and would take every other frame.
         old, self.owner._audio_ch = self.owner._audio_ch, Chan()
         refused, self._refused = [self._refused] if self._refused else [], None
@@ -114,6 +130,10 @@ class _Stream(_Transcribing[_STTPipeline]):
         activity = session._activity
         if session.user_state == "speaking" and activity and activity.vad is None:
             self.owner.event_ch.send_nowait(stt.SpeechEvent(stt.SpeechEventType.END_OF_SPEECH))
+        if self._call_has_moved_on() or not self._has_default_node():
+            # Old words could answer a newer question, or get past a mask that is off by now.
+            self._stream = None
+            keep_latest(self.owner.audio_ch, 0)
         failed_with_words = self.error and self._stream and holds_sound(self._stream._input_ch)
         if not (failed_with_words or holds_sound(self.owner.audio_ch)):
             self._stream = None  # what it has not read will be stale
