@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from livekit.agents import Agent, llm
+from livekit.agents import Agent, llm, utils
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
@@ -170,3 +170,32 @@ async def test_the_receipt_of_a_payment_that_blocks_the_loop(faults):
     session.generate_reply(user_input="Pay.")
     await reached(faults, "bank")
     await assert_drains_whole(session, "That is paid.", takes=25)
+
+
+@pytest.mark.parametrize("source", ["llm_node", "say"])
+async def test_text_that_the_application_sends_through_a_channel(faults, source):
+    text, agent, session = utils.aio.Chan(), Agent(instructions=""), offline_session(faults)
+
+    async def pay():
+        text.send_nowait("One moment. ")
+        text.send_nowait(await asyncio.sleep(40, "That is paid."))
+        text.close()
+
+    agent.llm_node = lambda *_: text
+    await session.start(agent)
+    paying = asyncio.create_task(pay())
+    session.say(text) if source == "say" else session.generate_reply()
+    await assert_drains_whole(session, "One moment. That is paid.", takes=40)
+    await paying
+
+
+async def test_a_reply_that_on_exit_asks_of_the_applications_own_model(faults):
+    class Graph(fakes.LLM):
+        """It might be taking a payment."""
+
+    session = offline_session(faults, llm=Graph(faults, ["That is paid."]))
+    faults.call("agent.on_exit", lambda: session.generate_reply().wait_for_playout())
+    faults.delay("llm.request", 40)
+    await session.start(Caller(faults))
+    await closes_in_time(session, work=True)
+    assert session.history.items[-1].text_content.strip() == "That is paid."

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from livekit import rtc
-from livekit.agents import Agent, AgentSession
+from livekit.agents import Agent, AgentSession, llm
 from livekit.agents.voice.room_io import RoomOptions
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import offline_session
@@ -143,3 +143,16 @@ async def test_the_room_is_not_deleted_under_a_backup_session(faults):
         await call.wait(3)
         assert (call.heard, call.api_requests) == (["Sorry to keep you."], [])
     assert faults.visits("realtime.update")
+
+
+async def test_a_client_that_a_toolset_was_given_is_not_closed(faults):
+    class Bank(llm.Toolset):
+        async def aclose(self):
+            await faults.at("client.close")
+
+    async def start(phone):
+        phone.session.tools.append(Bank(id="bank"))
+        await phone.start()
+
+    await (await failed(faults, start)).session.aclose()
+    assert faults.visits("client.close") == 0

@@ -346,3 +346,12 @@ async def test_the_waits_of_a_queued_speech_whose_task_was_cancelled_end_with_th
     assert orphans
     await closes_in_time(phone.session)
     assert all(task.done() for task in orphans)
+
+
+async def test_a_close_that_is_queued_behind_a_restart_closes_that(faults):
+    phone = Phone(faults)
+    await phone.start()
+    faults.delay("agent.on_exit", 5)
+    session = phone.session
+    await asyncio.gather(session.aclose(), session.start(Caller(faults, "next")), session.aclose())
+    assert (len(phone.closes), faults.still_open) == (2, [])

@@ -74,3 +74,23 @@ async def test_its_job_ends_promptly():
         await asyncio.sleep(10)
         assert call.session.current_agent.instructions == "A person."
         await ends_within(10, call.hang_up())
+
+
+async def test_a_model_of_the_applications_own_that_is_rolling_back(faults):
+    class Graph(fakes.LLM):
+        """It might have been taking a payment."""
+
+    async def pay():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            rolled_back.append(await asyncio.sleep(40, True))
+
+    session, rolled_back = offline_session(faults, llm=Graph(faults)), []
+    faults.call("llm.request", pay)
+    await session.start(Agent(instructions=""))
+    session.generate_reply(user_input="Pay.")
+    await settle()
+    await ends_within(10, session.aclose())
+    await settle(40)
+    assert rolled_back == [True]

@@ -87,9 +87,7 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "_end_replies",
             ),
         ),
-        *functions_of(
-            work.Work, but=("speech_is_due", "_awaits_listener", "_awaits_unknown_model")
-        ),
+        *functions_of(work.Work, but=("speech_is_due",)),
         *functions_of(tool_results.RunningTool, but=("_withdraw_final",)),
         *functions_of(timing.Timing, but=("_look", "_is_at_work")),
         *functions_of(

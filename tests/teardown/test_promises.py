@@ -293,3 +293,58 @@ async def test_the_latest_32_streams_that_failed_to_close_are_retried(faults):
     await settle(10)
     await hang_up(phone.session)
     assert faults.still_open == ["helper"] * 8
+
+
+async def test_only_the_applications_own_aclose_retries(faults):
+    phone = Phone(faults)
+    faults.fail("agent_tools.close")
+    async with phone.session:
+        await phone.start()
+        await phone.session.aclose()
+        phone.session.shutdown()
+        await settle()
+    assert faults.visits("agent_tools.close") == 1
+    await phone.session.aclose()
+    assert faults.visits("agent_tools.close") == 2
+
+
+async def test_a_stuck_toolset_is_cancelled_before_the_close_event(faults):
+    phone, cancelled = Phone(faults), note_cancellation(faults, "agent_tools.close")
+    phone.session.on("close", lambda: cancelled.append("close"))
+    await phone.start()
+    began = now()
+    await phone.session.aclose()
+    assert cancelled == [pytest.approx(began + 120, abs=0.01), "close"]
+
+
+async def test_a_result_that_the_application_masks_or_removes_stays_so(faults):
+    def mask(event):
+        for output in event.function_call_outputs:
+            output.output = "masked"
+
+    def scrub():
+        seen.extend(outputs(session.history))
+        session.history.items.clear()
+
+    session, seen = await charging(faults, takes(3)), []
+    session.on("function_tools_executed", mask)
+    session.on("close", scrub)
+    await session.aclose()
+    assert set(seen) <= {("masked", False)}
+    assert session.history.items == []
+
+
+async def test_a_watcher_that_a_tool_only_races_waits_for_the_whole_close(faults):
+    async def pay_unless_closed(context):
+        async def watch():
+            await settle()
+            await context.session.aclose()
+
+        payment = asyncio.create_task(asyncio.sleep(15, "Paid."))
+        racing = [payment, asyncio.create_task(watch())]
+        await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        return payment.result() if payment.done() else "Called off."
+
+    session = await charging(faults, pay_unless_closed)
+    await settle(30)
+    assert outputs(session.history)[-1] == ("Paid.", False)

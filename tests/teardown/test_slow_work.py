@@ -247,8 +247,9 @@ async def test_a_toolset_that_is_slow_to_close_finishes(faults):
     assert (faults.visits("agent_tools.close"), faults.still_open) == (1, [])
 
 
+@pytest.mark.parametrize("point", ["agent.on_exit", "agent_tools.setup"])
 @pytest.mark.parametrize("adapted", [False, True])
-async def test_a_stream_that_a_hook_opens_for_a_task_is_that_tasks(faults, adapted):
+async def test_a_stream_that_a_hook_opens_for_a_task_is_that_tasks(faults, adapted, point):
     phone, tasks = Phone(faults), []
     model = fakes.LLM(faults, ["A fine call."], name="summariser")
     model = llm.FallbackAdapter([model], attempt_timeout=200) if adapted else model
@@ -263,7 +264,7 @@ async def test_a_stream_that_a_hook_opens_for_a_task_is_that_tasks(faults, adapt
         stream = await stack.enter_async_context(model.chat(chat_ctx=llm.ChatContext.empty()))
         tasks.append(asyncio.create_task(read(stack, stream)))
 
-    faults.call("agent.on_exit", hand_on)
+    faults.call(point, hand_on)
     await phone.start()
     await ends_within(3, phone.session.aclose())
     assert await tasks[0] == "A fine call."

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,9 +103,11 @@ def _woken_by(callback: Any) -> Iterator[object]:
     if isinstance(callback, functools.partial):  # wait_for, cancel_and_wait
         yield from callback.args
     elif str(getattr(callback, "__module__", "")).startswith("asyncio."):  # gather, shield, wait
-        for cell in getattr(callback, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                yield cell.cell_contents
+        with contextlib.suppress(TypeError, ValueError):  # no function, or an empty cell
+            held = inspect.getclosurevars(callback).nonlocals
+            # A wait for the first of several may end without this one.
+            if held.get("return_when") != asyncio.FIRST_COMPLETED or held.get("counter") == 1:
+                yield from held.values()
 
 
 def break_lock(lock: Any) -> None:

@@ -22,15 +22,15 @@ class Resources:
         self._left_over = deque(unreleased, maxlen=MAX_LEFT_OVER)
 
     def own(self, step: Step, opener: Task | None = None, *, for_work: bool = False) -> None:
-        """`opener` closes it, if any one task does. With `for_work`, that is a tool or hook."""
+        """`opener` closes it, if any one task does. With `for_work`, it may hand it on."""
         self._owned[step] = opener
         if for_work:
             self._for_work.add(step)
 
     def handed_on(self) -> set[Task]:
-        """The tools and hooks that have ended and left a stream open, for another task to use."""
+        """The tasks that have returned and left a stream open, for another task to use."""
         openers = (self._owned[step] for step in self._for_work if not step.attempts)
-        return {opener for opener in openers if opener and opener.done()}
+        return {opener for opener in openers if opener and opener.done() and not opener.cancelled()}
 
     def owned(self) -> list[Step]:
         return list(self._owned)

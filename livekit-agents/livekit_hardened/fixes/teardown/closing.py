@@ -14,7 +14,7 @@ from ...aio import reaping, waits
 from ...aio.report import CloseReport
 from ...call.call import Call
 from ...call.tasks import Role, Task
-from . import activities, resources, tool_results
+from . import activities, resources, tool_results, work
 from .releases import leave_to_application, release_if_due, releasing, watch_owned
 from .steps import close_span, contained, upstream_step
 from .streams import silence_streams
@@ -54,10 +54,8 @@ class Close:
         recorded.set()
         call.begin_close(closer, self._report)
 
-    def needs_retry(self, reason: CloseReason) -> bool:
-        """Only if the application asks: a release may have side effects."""
-        asked = reason is CloseReason.USER_INITIATED
-        return asked and any(step.pending for step in self._call.ledger.steps)
+    def needs_retry(self) -> bool:
+        return any(step.pending for step in self._call.ledger.steps)
 
     async def _main(self, recorded: asyncio.Event, is_retry: bool) -> None:
         await recorded.wait()  # waits only under an eager task factory
@@ -129,6 +127,9 @@ class Close:
         Such is a tool in a toolset that stays open, or one whose `AgentTask` a handoff replaced.
         """
         call = self._call
+        for node in call.tasks.alive(Role.NODE):  # cancelled, and its model may be rolling back
+            if any(work.may_have_effects(s.target) for s in call.resources.opened_by(node)):
+                leave_to_application(call, node)
         if not (lost := call.tasks.alive(Role.WORK)):
             return
         agents = [activities.agent_of(task) for task in lost]
@@ -221,6 +222,9 @@ class Close:
         for tool in tool_results.note_running_tools(call):
             tool.give_up()
         self._cancel_once(call.tasks.alive(Role.WORK), report=True)
+        if not budgets.ends_with_drain(self._timing.budget):  # else they may have only just begun
+            for task in resources.toolsets_closing(call):
+                self._report_and_cancel(task)
 
     def _note_replies(self) -> None:
         """They get a moment to unwind by themselves, and to write the interrupted transcript."""

@@ -156,6 +156,8 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
         return await _upstream_cancel_and_wait(*futures, **options)
     with call.deadline.share():
         return await _upstream_cancel_and_wait(*futures, **options)
+    if current_claim() is None:  # the close has left this task to the application meanwhile
+        await asyncio.wait(futures)
     with contained(call, "giving up on cancelled tasks"):
         for task in futures:
             if isinstance(task, asyncio.Task) and not task.done():

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from livekit.agents import AgentSession, CloseEvent, CloseReason
@@ -22,10 +23,13 @@ from .releases import releasing
 from .steps import closing_here, contained, note_close_span
 
 _close = Slot[Close]("close")
+_start_is_waiting = Slot[bool]("start_is_waiting")
+_leaving_block = ContextVar("leaving_block", default=False)
 
 
 async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
     while (call := call_of(self)) and call.closer:
+        _start_is_waiting.set(call, True)
         await asyncio.wait([call.closer])
 
     restarting = call is not None and call.ledger.close_has_begun
@@ -55,19 +59,37 @@ async def _aclose_impl(
     if (call := call_of(self)) is None:
         return await upstream()
 
+    may_retry = call.closer is None and _asks_to_retry(self, reason)
     for _ in range(2):  # the second time only after a bug of ours
         with contained(call, "beginning the close"):
             if not call.ledger.close_has_begun:
                 request = Request(reason, kwargs.get("drain", False), kwargs.get("error"))
                 _close.set(call, Close(call, upstream, request)).begin()
-            elif call.closer is None and (close := _close.get(call)) and close.needs_retry(reason):
+            elif may_retry and (close := _close.get(call)) and close.needs_retry():
                 close.begin()
             break
     if not call.ledger.close_has_begun:  # upstream's close is better than none
         return await upstream()
     if call.closer is not None:
+        is_behind_a_start = _start_is_waiting.get(call)
         await _join(call, call.closer)
+        if is_behind_a_start and call_of(self) is not call:  # as in the queue of upstream's lock
+            return await _aclose_impl(original, self, *args, reason=reason, **kwargs)
     return None
+
+
+def _asks_to_retry(session: AgentSession[Any], reason: CloseReason) -> bool:
+    """A release may have side effects, so only the application's own `aclose()` repeats one."""
+    is_implied = _leaving_block.get() or asyncio.current_task() is session._closing_task
+    return reason is CloseReason.USER_INITIATED and not is_implied
+
+
+async def _leave_block(original: Original, *args: Any, **kwargs: Any) -> Any:
+    token = _leaving_block.set(True)
+    try:
+        return await original(*args, **kwargs)
+    finally:
+        _leaving_block.reset(token)
 
 
 def _is_part_of(call: Call, task: Task) -> bool:
@@ -130,4 +152,5 @@ def plan(patch: Patch) -> None:
         patch.uses(AgentSession, closer, "_aclose_impl")
     patch.wrap(AgentSession, "start", _start)
     patch.wrap(AgentSession, "_aclose_impl", _aclose_impl)
+    patch.wrap(AgentSession, "__aexit__", _leave_block)
     patch.decorate(AgentSession, "emit", _one_close_event)

@@ -55,7 +55,7 @@ def watch_owned(call: Call, target: object, name: str, *, inline: bool) -> None:
         step = Step(call.ledger, name, functools.partial(_release, target), target=target)
         _owner.set(target, _Owner(call, step, inline))
         claim = current_claim() if inline else None
-        for_work = claim is not None and claim.role is Role.WORK
+        for_work = claim is not None and claim.role in (Role.WORK, Role.TOOLSET, Role.NODE)
         call.resources.own(step, asyncio.current_task() if claim else None, for_work=for_work)
 
 
@@ -90,6 +90,7 @@ def leave_to_application(call: Call, task: Task) -> None:
         call.tasks.disown(each)
         for stream in call.resources.opened_by(each):
             call.resources.forget(stream)
+            call.ledger.forget(stream)
             _owner.clear(stream.target)
 
 
@@ -103,6 +104,9 @@ def _was_opened_by(call: Call, target: object) -> bool:
     """A start that failed may not have got to a toolset, or a backup may have taken it over."""
     if not isinstance(target, llm.Toolset):
         return True
+    kind = type(target)
+    if kind.setup is llm.Toolset.setup and kind.aclose is not llm.Toolset.aclose:
+        return False  # what it would close, the application opened
     user = last_set_up_by.get(getattr(target, "_mcp_server", None) or target)
     return user is not None and user() is call
 

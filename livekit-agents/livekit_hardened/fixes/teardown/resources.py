@@ -15,6 +15,7 @@ from livekit.agents.voice.room_io import RoomIO
 
 from ...aio.ledger import Step
 from ...call.call import Call
+from ...call.tasks import Task
 from ...patching import Patch, Slot
 from ...seams import upstream_is_at_least
 from .releases import last_set_up_by, watch_owned, watch_realtime, watch_shared
@@ -74,6 +75,13 @@ def parts_not_reached(call: Call) -> list[Step]:
         s.target for s in steps if isinstance(s.target, SessionHost) and s.attempts and s.pending
     ]
     return [s for s in steps if not s.attempts and any(s.target is h._transport for h in hosts)]
+
+
+def toolsets_closing(call: Call) -> list[Task]:
+    """Their tasks. Not those that only wait for a toolset inside them."""
+    closing = {id(s.target): s for s in call.ledger.running() if isinstance(s.target, llm.Toolset)}
+    steps = (s for s in closing.values() if not closing.keys() & map(id, _nested([s.target])))
+    return [step.task for step in steps if step.task]
 
 
 def note_toolsets_in_use(call: Call, activity: AgentActivity) -> None:

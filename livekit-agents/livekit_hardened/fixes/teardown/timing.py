@@ -31,9 +31,9 @@ class Actions(NamedTuple):
 class Timing:
     def __init__(self, call: Call) -> None:
         self._call, self._loop = call, asyncio.get_running_loop()
-        self._budget = teardown_budget(call.session)
+        self.budget = teardown_budget(call.session)
         self._timer: asyncio.TimerHandle | None = None
-        self._drain_left, self._unwinding_left = self._budget.drain, math.inf
+        self._drain_left, self._unwinding_left = self.budget.drain, math.inf
         self._is_draining = True
         self._work: Work | None = None
         """Until `finish` has run out. A retry has none."""
@@ -61,7 +61,7 @@ class Timing:
         self._warned.clear()
 
     def _end_of_close(self, begins: float) -> float:
-        return max(begins, min(begins + self._budget.close, self._call.limit)) + budgets.SLACK
+        return max(begins, min(begins + self.budget.close, self._call.limit)) + budgets.SLACK
 
     def _is_at_work(self) -> bool:
         with contained(self._call, "looking for work"):
@@ -109,11 +109,11 @@ class Timing:
             return False
         running, moved = work.running(), work.speech_has_moved()
         if moved and self._is_draining:  # so the silence before it was no fault
-            self._drain_left = self._budget.drain
+            self._drain_left = self.budget.drain
         held_for = self._looked_at - self.started - work.played + budgets.TIMER_ERROR
         if running and self._looked_at + budgets.TIMER_ERROR < self._finish_at():
-            self.slow |= held_for >= self._budget.drain
-            if held_for >= min(self._budget.drain, budgets.SLOW_WORK):
+            self.slow |= held_for >= self.budget.drain
+            if held_for >= min(self.budget.drain, budgets.SLOW_WORK):
                 self._warn(running)
         return bool(running) or moved or work.speech_is_due()
 
@@ -124,7 +124,7 @@ class Timing:
                 telemetry.warn_of_slow_work(steps[-1], self._looked_at - self.started)
 
     def _finish_at(self) -> float:
-        budget, credit = self._budget, 0.0
+        budget, credit = self.budget, 0.0
         if self._work and self._drains and budgets.ends_with_drain(budget):
             credit = min(self._work.played, budgets.MAX_PLAYOUT_CREDIT)
         return min(self.started + max(budget.finish, budget.drain) + credit, self._call.work_limit)
@@ -136,7 +136,7 @@ class Timing:
     def _force(self, *, cancel_work: bool) -> None:
         call, now, is_first = self._call, self._loop.time(), not self._call.forced
         if self._is_draining:  # first of all, so that the waits are bounded even if the rest raises
-            call.deadline.set(now + self._budget.close + budgets.SLACK)
+            call.deadline.set(now + self.budget.close + budgets.SLACK)
         with contained(call, "forcing the close"):
             call.note_forced()
             self.start_close()

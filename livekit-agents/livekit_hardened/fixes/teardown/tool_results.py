@@ -7,7 +7,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from livekit.agents import Agent, AgentSession, RunContext, ToolError, llm
+from livekit.agents import (
+    Agent,
+    AgentSession,
+    FunctionToolsExecutedEvent,
+    RunContext,
+    ToolError,
+    llm,
+)
 from livekit.agents.voice import SpeechHandle, generation
 from livekit.agents.voice.agent import _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity
@@ -34,11 +41,13 @@ class RunningTool:
         self._answer: asyncio.Future[Any] = self._context._first_update_fut
         """What the reply is waiting for: the result, or the first report of progress."""
         self._agent = agent_of(self._task) or call.session._agent
+        self._is_recorded = self._was_given_up = False
 
     def give_up(self) -> None:
         """Let its reply go on with an error, and take it out of reach of upstream's close."""
         if not self._task.done():
             if not self._answer.done():
+                self._was_given_up = True
                 self._answer.set_exception(ToolError(UNKNOWN))
                 self._answer.exception()  # its reply may have gone, and asyncio would log it
             self._running.executor._running_tasks.pop(self._context.function_call.call_id, None)
@@ -46,8 +55,10 @@ class RunningTool:
     def record(self) -> None:
         """Call this once the replies have written what they will."""
         cancelled = self._task.cancelled() or bool(self._claim and self._claim.cancelled)
-        if cancelled or self._task.done():
-            self._record_answer(cancelled)
+        if self._is_recorded or not (cancelled or self._task.done()):
+            return
+        self._is_recorded = True  # a `close` handler may take it out again
+        self._record_answer(cancelled)
         if cancelled:
             self._record_final()
 
@@ -56,10 +67,11 @@ class RunningTool:
         answered = answer.done() and not answer.cancelled()
         error = answer.exception() if answered else None
         result = answer.result() if answered and error is None else None
-        if cancelled and result is None and error is None:  # upstream answers None for it
-            _write(self._histories(), call, ToolError(UNKNOWN))
-        elif answered and self._context.speech_handle.interrupted:
-            _write_if_missing(self._histories(), call, error or result)
+        # Upstream answers None for a tool that was cancelled.
+        if self._was_given_up or (cancelled and result is None and error is None):
+            _write_unknown(self._histories(), call)
+        elif _DROPS_INTERRUPTED_TOOLS and answered and self._context.speech_handle.interrupted:
+            _restore(self._call, self._histories(), call, _output(call, error or result))
 
     def _record_final(self) -> None:
         """Upstream adds the result of a tool that has reported progress as a second call."""
@@ -67,7 +79,7 @@ class RunningTool:
         if updates and not any(call.call_id == first.call_id + _FINAL for call, _ in updates):
             ids = {"call_id": first.call_id + _FINAL, "id": first.id + _FINAL}
             final = first.model_copy(update={**ids, "created_at": time.time()})
-            _write(self._histories(), final, ToolError(UNKNOWN))
+            _write_unknown(self._histories(), final)
             if not self._task.done():
                 self._task.add_done_callback(self._withdraw_final)
 
@@ -83,22 +95,35 @@ class RunningTool:
         return [self._call.session.history, *([self._agent._chat_ctx] if self._agent else [])]
 
 
-def _write(histories: list[llm.ChatContext], call: llm.FunctionCall, result: object) -> None:
+def _output(call: llm.FunctionCall, result: object) -> llm.FunctionCallOutput | None:
+    """Older releases give some tools none."""
     error = result if isinstance(result, BaseException) else None
     made = generation.make_tool_output(
         fnc_call=call, output=None if error else result, exception=error
     )
-    if (output := made.fnc_call_out) is not None:  # older releases give some tools none
+    if (output := made.fnc_call_out) is not None:
         output.id, output.created_at = f"{call.id}_output", call.created_at  # next to its call
-        for history in histories:
-            _insert(history, call, output)
+    return output
 
 
-def _write_if_missing(
-    histories: list[llm.ChatContext], call: llm.FunctionCall, result: object
+def _write_unknown(histories: list[llm.ChatContext], call: llm.FunctionCall) -> None:
+    if output := _output(call, ToolError(UNKNOWN)):
+        for history in histories:  # if the call is not there, the application may have removed it
+            _insert(history, call.model_copy(update={"arguments": "{}"}), output)
+
+
+def _restore(
+    call: Call,
+    histories: list[llm.ChatContext],
+    asked: llm.FunctionCall,
+    output: llm.FunctionCallOutput | None,
 ) -> None:
-    if "function_call_output" not in _items_of(histories[0], call):
-        _write(histories, call, result)
+    """Record a result that upstream has dropped. The event comes first: a handler may mask it."""
+    if output is not None and output.type not in _items_of(histories[0], asked):
+        event = FunctionToolsExecutedEvent(function_calls=[asked], function_call_outputs=[output])
+        call.session.emit("function_tools_executed", event)
+        for history in histories:
+            _insert(history, asked, output)
 
 
 def _insert(
@@ -160,18 +185,16 @@ def record_tools(call: Call) -> None:
     with contained(call, "recording the tools' results"):
         for tool in note_running_tools(call):
             tool.record()
-        for agent, speech in _replies(call):
-            _record_returned([call.session.history, agent._chat_ctx], speech)
+        while replies := _replies(call):
+            _record_returned(call, *replies.pop())
 
 
-def _record_returned(histories: list[llm.ChatContext], speech: SpeechHandle) -> None:
+def _record_returned(call: Call, agent: Agent, speech: SpeechHandle) -> None:
     """The tools that had returned before the close began, while their reply still played."""
     calls = {i.call_id: i for i in speech.chat_items if isinstance(i, llm.FunctionCall)}
     for output in (i for i in speech.chat_items if isinstance(i, llm.FunctionCallOutput)):
-        call = calls.get(output.call_id)
-        if call is not None and output.type not in _items_of(histories[0], call):
-            for history in histories:
-                _insert(history, call, output)
+        if asked := calls.get(output.call_id):
+            _restore(call, [call.session.history, agent._chat_ctx], asked, output)
 
 
 def plan(patch: Patch) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 
 from livekit.agents import AgentTask, RunContext, llm, tts
-from livekit.agents.voice import SpeechHandle, io
+from livekit.agents.voice import SpeechHandle, generation, io
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import _STTPipeline
 
@@ -24,13 +24,13 @@ from . import tool_results
 _DEVICES = (io.AudioInput, io.VideoInput, io.AudioOutput, io.TextOutput)
 _TURN = "_user_turn_completed_task"
 _AWAITING_A_TASK = "__await_impl"
-_REQUESTS = (llm.LLMStream, tts.SynthesizeStream, tts.ChunkedStream)
+_LLM_NODE = "_llm_inference_task"
 
 
 class Work:
     def __init__(self, call: Call, *, drains: bool) -> None:
         self._call, self._drains = call, drains
-        self._flow: list[object] = []
+        self._flow: dict[Task, object] = {}
         self._playout = self._find_playout()
         self._position = self._playout.played() if self._playout else 0.0
         self.played = 0.0
@@ -51,21 +51,27 @@ class Work:
         if playout is self._playout:
             played = max(0.0, position - self._position)
         before, self._playout, self._position = self._flow, playout, position
-        self._flow = [waits.awaited_by(task) for task in self._call.tasks.alive(Role.NODE)]
+        self._flow = {task: waits.awaited_by(task) for task in self._call.tasks.alive(Role.NODE)}
         if not self._speaking():
             return False
         self.played += played
-        return played > 0 or self._flow != before
+        return played > 0 or any(before.get(t, now) is not now for t, now in self._flow.items())
 
     def speech_is_due(self) -> bool:
-        """Whether a draining close's speech is silent for some other reason than a fault."""
-        if not self._drains or not (speaking := self._speaking()):
+        """Whether there is speech to wait for, which no provider or device is known to hold up."""
+        if not (speaking := self._speaking()):
             return False
-        return (
-            any(map(_holds_speech_back, speaking))
-            or self._awaits_listener()
-            or self._awaits_unknown_model()
-        )
+        if any(map(_holds_speech_back, speaking)):
+            return True
+        tasks = self._call.tasks
+        is_realtime = any(activity._rt_session is not None for activity in speaking)
+        producing = tasks.alive(Role.NODE, Role.SPEECH)
+        owners = [frame.owner for task in producing for frame in stacks.of_task(task)]
+        playout = self._find_playout()
+        if self._drains and playout and playout.is_waiting and _has(owners, io.AudioOutput):
+            return True  # for a listener
+        is_held_up = _has(owners, _DEVICES) or any(map(_owes_output, owners))
+        return not (is_held_up or is_realtime or any(map(tasks.is_releasing, producing)))
 
     def _speaking(self) -> list[AgentActivity]:
         activities = self._call.open_activities()
@@ -74,21 +80,6 @@ class Work:
     def _find_playout(self) -> Playout | None:
         output = self._call.session.output.audio
         return playout_of(output) if output else None
-
-    def _awaits_listener(self) -> bool:
-        playout = self._find_playout()
-        frames = (f for t in self._call.tasks.alive(Role.SPEECH) for f in stacks.of_task(t))
-        is_given = any(isinstance(frame.owner, io.AudioOutput) for frame in frames)
-        return is_given and playout is not None and playout.is_waiting
-
-    def _awaits_unknown_model(self) -> bool:
-        """A model that we do not know may be running tools, or be a slow local one."""
-        for step in self._call.resources.owned():
-            if not step.attempts and isinstance(stream := step.target, _REQUESTS):
-                model = stream._llm if isinstance(stream, llm.LLMStream) else stream._tts
-                if not all(map(repeatable.may_ask_twice, _providers_of(model))):
-                    return True
-        return False
 
     def _is_at_work(self, task: Task) -> bool:
         if (claim := claim_of(task)) is None or claim.role in (Role.RELAY, Role.PROBE):
@@ -105,9 +96,13 @@ class Work:
             is_stt = any(isinstance(frame.owner, _STTPipeline) for frame in frames)
             if not (is_stt and claim.cancelled):
                 return False
-        if any(isinstance(frame.owner, _DEVICES) for frame in frames):
+        owners = [frame.owner for frame in frames]
+        if _has(owners, _DEVICES):
             return False
-        if not claim.cancelled:  # it may only be reading from upstream
+        if not claim.cancelled:
+            if any(frame.function == _LLM_NODE for frame in frames):  # it has no input to wait for
+                return not any(map(_owes_output, owners))
+            # Any other node may only be reading from upstream.
             frames = list(itertools.takewhile(lambda f: not f.is_framework, frames[::-1]))[::-1]
         own = next((frame for frame in frames if not frame.is_framework), None)
         return own is not None and not own.module.startswith("livekit.plugins.")
@@ -123,10 +118,25 @@ class Work:
         return False
 
 
-def _providers_of(model: object) -> list[object]:
-    if isinstance(model, llm.FallbackAdapter):
-        return list(model._llm_instances)
-    return list(model._tts_instances) if isinstance(model, tts.FallbackAdapter) else [model]
+def may_have_effects(stream: object) -> bool:
+    """A model that we do not know may be running tools of its own."""
+    return isinstance(stream, llm.LLMStream) and not _owes_output(stream)
+
+
+def _owes_output(stream: object) -> bool:
+    """Whether this is a request to known hosted models, which have all that they need."""
+    if isinstance(stream, llm.LLMStream):
+        models = getattr(stream._llm, "_llm_instances", [stream._llm])
+        return all(repeatable.may_ask_twice(model, stream._tools) for model in models)
+    if isinstance(stream, (tts.SynthesizeStream, tts.ChunkedStream)):
+        has_text = isinstance(stream, tts.ChunkedStream) or stream._input_ch.closed
+        voices = getattr(stream._tts, "_tts_instances", [stream._tts])
+        return has_text and all(map(repeatable.may_ask_twice, voices))
+    return False
+
+
+def _has(owners: list[object], kinds: type | tuple[type, ...]) -> bool:
+    return any(isinstance(owner, kinds) for owner in owners)
 
 
 def _holds_speech_back(activity: AgentActivity) -> bool:
@@ -135,9 +145,14 @@ def _holds_speech_back(activity: AgentActivity) -> bool:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(AgentActivity, _TURN, "_user_silence_event", "_authorization_allowed")
+    patch.require(
+        AgentActivity, _TURN, "_rt_session", "_user_silence_event", "_authorization_allowed"
+    )
     patch.require(AgentTask, "_old_agent", f"_AgentTask{_AWAITING_A_TASK}")
     patch.require(SpeechHandle, "_tasks", "wait_for_playout")
     patch.require(RunContext, "speech_handle", "wait_for_playout")
+    patch.require(generation, _LLM_NODE)
+    patch.require(llm.LLMStream, "_llm", "_tools")
+    patch.require(tts.SynthesizeStream, "_tts", "_input_ch")
     patch.require(llm.FallbackAdapter, "_llm_instances")
     patch.require(tts.FallbackAdapter, "_tts_instances")

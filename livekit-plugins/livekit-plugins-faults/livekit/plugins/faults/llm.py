@@ -62,9 +62,9 @@ class LLMStream(llm.LLMStream):
         tools: list[llm.Tool],
         conn_options: APIConnectOptions,
     ) -> None:
-        super().__init__(provider, chat_ctx=chat_ctx, tools=tools, conn_options=conn_options)
         self._handle = Handle(provider._faults, provider.label)
         self._provider = provider
+        super().__init__(provider, chat_ctx=chat_ctx, tools=tools, conn_options=conn_options)
 
     async def _run(self) -> None:
         await self._handle.at("request")

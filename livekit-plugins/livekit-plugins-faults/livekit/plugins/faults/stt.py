@@ -49,8 +49,8 @@ class STT(stt.STT[Any]):
 
 class STTStream(stt.RecognizeStream):
     def __init__(self, provider: STT, conn_options: APIConnectOptions) -> None:
-        super().__init__(stt=provider, conn_options=conn_options)
         self._handle, self._heard = Handle(provider._faults, provider.label), provider.heard
+        super().__init__(stt=provider, conn_options=conn_options)
 
     async def _run(self) -> None:
         await self._handle.at("connect")

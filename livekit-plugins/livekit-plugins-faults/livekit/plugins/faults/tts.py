@@ -70,8 +70,8 @@ class TTS(tts.TTS[Any]):
 
 class TTSChunkedStream(tts.ChunkedStream):
     def __init__(self, provider: TTS, text: str, conn_options: APIConnectOptions) -> None:
-        super().__init__(tts=provider, input_text=text, conn_options=conn_options)
         self._provider, self._handle = provider, Handle(provider._faults, provider.label)
+        super().__init__(tts=provider, input_text=text, conn_options=conn_options)
 
     async def _run(self, output_emitter: tts.AudioEmitter) -> None:
         await self._provider._speak("synthesize", self.input_text, output_emitter)
@@ -84,8 +84,8 @@ class TTSStream(tts.SynthesizeStream):
     """Speaks when the text is flushed, as providers with a sentence buffer do."""
 
     def __init__(self, provider: TTS, conn_options: APIConnectOptions) -> None:
-        super().__init__(tts=provider, conn_options=conn_options)
         self._provider, self._handle = provider, Handle(provider._faults, provider.label)
+        super().__init__(tts=provider, conn_options=conn_options)
 
     async def _run(self, output_emitter: tts.AudioEmitter) -> None:
         text, spoke = "", False

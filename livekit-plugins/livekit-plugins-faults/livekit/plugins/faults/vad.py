@@ -23,8 +23,8 @@ class VAD(vad.VAD):
 
 class VADStream(vad.VADStream):
     def __init__(self, provider: VAD) -> None:
-        super().__init__(provider)
         self._handle = Handle(provider._faults, provider._label)
+        super().__init__(provider)
 
     async def _main_task(self) -> None:
         speech: list[rtc.AudioFrame] = []
