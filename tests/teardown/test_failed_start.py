@@ -145,6 +145,18 @@ async def test_the_room_is_not_deleted_under_a_backup_session(faults):
     assert faults.visits("realtime.update")
 
 
+async def test_a_toolset_that_a_call_under_way_uses_stays_open(faults):
+    live = Phone(faults)
+    await live.start()
+
+    async def start(phone):
+        phone.session.tools[:] = live.session.tools
+        await phone.start()
+
+    await (await failed(faults, start)).session.aclose()
+    assert faults.visits("session_tools.close") == 0
+
+
 async def test_a_client_that_a_toolset_was_given_is_not_closed(faults):
     class Bank(llm.Toolset):
         async def aclose(self):

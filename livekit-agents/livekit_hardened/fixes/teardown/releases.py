@@ -18,7 +18,7 @@ from livekit.agents import llm, stt, tts, vad
 from ...aio.ledger import Release, Step
 from ...call.call import Call
 from ...call.tasks import Role, Task, current_claim
-from ...patching import Original, Patch, Slot, has_plain_method, wrap_subclass
+from ...patching import Original, Patch, Slot, attached, has_plain_method, wrap_subclass
 from ...seams import upstream_is_at_least
 from .steps import contained
 
@@ -38,8 +38,7 @@ class _Pass(NamedTuple):
 
 
 _owner = Slot[_Owner]("owner")
-last_set_up_by = Slot[weakref.ref[Call]]("last_set_up_by")
-"""On a toolset, and on an MCP server."""
+_users = attached("users", lambda _: weakref.WeakSet[Call]())
 _pass: ContextVar[_Pass | None] = ContextVar("releasing", default=None)
 
 
@@ -101,14 +100,19 @@ def release_if_due(call: Call, step: Step, release: Release | None = None) -> Ta
 
 
 def _was_opened_by(call: Call, target: object) -> bool:
-    """A start that failed may not have got to a toolset, or a backup may have taken it over."""
+    """A start that failed may not have got to a toolset, or another session may be using it."""
     if not isinstance(target, llm.Toolset):
         return True
     kind = type(target)
     if kind.setup is llm.Toolset.setup and kind.aclose is not llm.Toolset.aclose:
         return False  # what it would close, the application opened
-    user = last_set_up_by.get(getattr(target, "_mcp_server", None) or target)
-    return user is not None and user() is call
+    users = users_of(target)
+    return call in users and all(other is call or other.close_event_sent for other in users)
+
+
+def users_of(toolset: object) -> weakref.WeakSet[Call]:
+    """The calls that have set up this toolset, or its MCP server."""
+    return _users(getattr(toolset, "_mcp_server", None) or toolset)
 
 
 @contextlib.contextmanager

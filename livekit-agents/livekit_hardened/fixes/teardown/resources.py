@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from ...call.call import Call
 from ...call.tasks import Task
 from ...patching import Patch, Slot
 from ...seams import upstream_is_at_least
-from .releases import last_set_up_by, watch_owned, watch_realtime, watch_shared
+from .releases import users_of, watch_owned, watch_realtime, watch_shared
 from .steps import contained
 
 _own_io = Slot[list[object]]("own_io")
@@ -88,7 +87,7 @@ def note_toolsets_in_use(call: Call, activity: AgentActivity) -> None:
     """The activity is about to set them up."""
     tools = [*call.session.tools, *activity.agent.tools]
     for shared in (*_toolsets(tools), *_nested(tools), *(activity.mcp_servers or ())):
-        last_set_up_by.set(getattr(shared, "_mcp_server", None) or shared, weakref.ref(call))
+        users_of(shared).add(call)
 
 
 def note_own_io(call: Call) -> None:
