@@ -71,6 +71,12 @@ def _plan(extra, **fields):
     return Plan(providers="differential.odd_providers:adapters", extra=extra, **fields)
 
 
+def no_provider_fails_on_stock(call):
+    since = SETTLED if call.plan.extra.get("down") else 0
+    failures = call.stock.find("availability: * False", "events: error *")
+    call.forbid("the plan's providers are not healthy", (e for e in failures if e.time >= since))
+
+
 def the_outage_before_the_call_is_not_compared(call):
     """It is there only to leave a backup marked down."""
     if call.plan.extra.get("down"):
@@ -93,4 +99,8 @@ def a_race_changes_only_who_answers_and_when(call):
     call.forbid("a local model is asked twice", without(ours, stock, key=lambda e: e.text))
 
 
-RULES = [the_outage_before_the_call_is_not_compared, a_race_changes_only_who_answers_and_when]
+RULES = [
+    no_provider_fails_on_stock,
+    the_outage_before_the_call_is_not_compared,
+    a_race_changes_only_who_answers_and_when,
+]

@@ -151,8 +151,9 @@ def _model(call, name):
         if (short_answer := _without_a_caller(chat_ctx)) is not None:
             return [short_answer]
         await asyncio.sleep(seconds)
-        parts = providers.answer(chat_ctx, tools)
-        return [f"Right you are, I see it. {LONG_SENTENCE}"] if isinstance(parts[0], str) else parts
+        if "book" in getattr(chat_ctx.items[-1], "text_content", ""):
+            return [fakes.ToolCall("book")]
+        return [f"Right you are, I see it. {LONG_SENTENCE}"]
 
     # The plugin's own class is known to be repeatable, as a subclass is not.
     model = fakes.LLM(call.faults, name=name)
