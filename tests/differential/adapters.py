@@ -7,6 +7,7 @@ for the backup to be asked, and the call must still come out the same.
 import re
 
 from differential.comparison import without
+from differential.ledger import Entry
 from differential.odd_providers import SETTLED
 from differential.plans import Dice, Plan
 
@@ -92,7 +93,7 @@ def a_race_changes_only_who_answers_and_when(call):
         changing = (kind, f"{kind}2", "availability", "events", "metrics")
         kept = [e for e in entries if e.channel not in changing or e.subject == "error"]
         # A TTS that goes by sentences adds a hundredth of a second.
-        return [e._replace(time=0, detail=re.sub(r"\d s$", " s", e.detail)) for e in kept]
+        return [Entry(0, e.channel, *(re.sub(r"\d s$", " s", t) for t in e[2:])) for e in kept]
 
     call.left_of_stock, call.left_of_ours = outcome(call.left_of_stock), outcome(call.left_of_ours)
     ours, stock = (side.find("tts: synthesize *") for side in (call.ours, call.stock))

@@ -42,6 +42,7 @@ class Record:
     heard: list = dataclasses.field(default_factory=list)
     """The time, reply and place of each word that was played."""
     tool_runs: list = dataclasses.field(default_factory=list)
+    handoffs: list = dataclasses.field(default_factory=list)
     history: list = dataclasses.field(default_factory=list)
     closes: list = dataclasses.field(default_factory=list)
     left: list = dataclasses.field(default_factory=list)
@@ -175,6 +176,7 @@ class _Call:
             @function_tool
             async def transfer(self, order: int):
                 """Hand the call over."""
+                call.record.handoffs.append(now())
                 await call._work("transfer", order)
                 return call._agent(f"agent{order}")
 

@@ -55,6 +55,19 @@ def the_callers_words_come_once_and_in_order(plan, record):
             return
 
 
+def no_words_are_lost(plan, record):
+    """Unless no STT is well, or the call is being handed over. A "hello" cannot be told apart."""
+    kept = {word for role, text in record.history if role == "user" for word in text.split()}
+    numbered = [(word, at) for word, at in record.said if word[-1].isdigit() and at]
+    last_kept = max((at for word, at in numbered if word in kept), default=0)
+    for word, at in numbered:
+        is_heard = any(not stt.outages_between(at - 5, at + 30) for stt in plan.of_kind("stt"))
+        in_handoff = any(at - 5 < began < at + 30 for began in record.handoffs)
+        if word not in kept and at < last_kept and is_heard and not in_handoff:
+            yield f"{word}, said by {at:.1f}, is not in the history"
+            return
+
+
 def each_turn_is_answered_once_and_in_order(plan, record):
     numbers = [number for number, _ in itertools.groupby(word[1] for word in record.heard)]
     replies = [(number, record.replies[number]) for number in numbers]
@@ -99,6 +112,7 @@ INVARIANTS = [
     the_call_is_not_dropped,
     no_tool_runs_twice,
     the_callers_words_come_once_and_in_order,
+    no_words_are_lost,
     each_turn_is_answered_once_and_in_order,
     a_reply_is_said_once,
     nothing_is_left_after_the_close,
