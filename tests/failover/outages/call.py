@@ -48,6 +48,7 @@ class Record:
     left: list = dataclasses.field(default_factory=list)
     internal_errors: list = dataclasses.field(default_factory=list)
     broken_outputs: list = dataclasses.field(default_factory=list)
+    failed_recognitions: list = dataclasses.field(default_factory=list)
     faults_met: set = dataclasses.field(default_factory=set)
     log: list = dataclasses.field(default_factory=list)
 
@@ -77,7 +78,7 @@ class _Call:
     def __init__(self, plan):
         self.plan, self.record, self.faults = plan, Record(), fakes.Faults()
         self.rng = random.Random(plan.seed)
-        self.turns = {}
+        self.turns, self.transcribed_at = {}, []
 
     async def run(self):
         record, faults = self.record, self.faults
@@ -91,6 +92,7 @@ class _Call:
         self.speaker = session.output.audio = Speaker(faults)
         session.on("close", lambda event: record.closes.append((now(), event.reason.value)))
         session.on("error", lambda event: record.note("session", f"error {event.error.type}"))
+        session.on("user_input_transcribed", lambda: self.transcribed_at.append(now()))
         items = events(session, "conversation_item_added")
         session.on("conversation_item_added", lambda: self._note_item(items[-1].item))
         await session.start(self._agent("first"))
@@ -122,10 +124,22 @@ class _Call:
         record.left += [f"afterwards, {who} {what}" for _, who, what in record.log[entries:]]
 
     def _was_left_open(self, name):
-        """Upstream's `StreamAdapter` cancels its own close of an interrupted sentence."""
+        """Upstream's `StreamAdapter`s can be cancelled in their own clean-up, though no task stays.
+
+        A TTS's is when a sentence is interrupted, and an STT's when it is closed just as it fails.
+        """
+        if name == "stt_vad":
+            return self.faults.still_open.count(name) > self._failed_while_closed
         by_sentence = [p.name for p in self.plan.of_kind("tts") if not p.streaming]
         opened = self.faults.opened[name]
         return name not in by_sentence or self.faults.visits(f"{name}.close") < opened
+
+    @property
+    def _failed_while_closed(self):
+        closings = self.transcribed_at  # a backup's transcript closes the stream that it replaces
+        return sum(
+            any(abs(at - t) < 1e-3 for t in closings) for at in self.record.failed_recognitions
+        )
 
     def _note_item(self, item):
         if item.type == "message":

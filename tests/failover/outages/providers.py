@@ -8,7 +8,7 @@ import math
 import weakref
 
 from livekit import rtc
-from livekit.agents import APIConnectionError, APIStatusError, APITimeoutError, stt, utils
+from livekit.agents import APIConnectionError, APIError, APIStatusError, APITimeoutError, stt, utils
 from livekit.agents.types import TimedString
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import FRAME_SECONDS, words_in
@@ -48,9 +48,13 @@ class Server:
         await asyncio.sleep(0.03)
 
     async def recognize(self):
-        await self.accept()
-        if outage := self.outage:
-            await self.suffer(outage)
+        try:
+            await self.accept()
+            if outage := self.outage:
+                await self.suffer(outage)
+        except APIError:
+            self._record.failed_recognitions.append(now())
+            raise
 
     async def suffer(self, outage):
         self._record.note(self.provider.name, outage.fault)
