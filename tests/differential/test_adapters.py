@@ -1,0 +1,31 @@
+"""Adapters over healthy providers send what stock sends, however slow, stateful or quiet they are.
+
+SEEDS=1000 holds more calls. To shrink one that fails, run
+`python -m differential --module differential.adapters SEED` in tests/.
+"""
+
+import os
+
+from differential.adapters import RULES, generate
+
+SEEDS = int(os.environ.get("SEEDS", "30"))
+
+# What the calls must reach on stock, or the comparison would prove little.
+REACHED = [
+    *("effects: payment * ends", "effects: tool book ends", "tts: synthesize Then on *"),
+    *("history: assistant: One moment*payment*", "history: user: my number is five five *"),
+    *(f"availability: {kind} False" for kind in ("stt", "llm", "tts")),
+]
+
+
+def test_healthy_providers_get_the_requests_that_stock_sends(compare):
+    differing, unreached = {}, set(REACHED)
+    for seed in range(SEEDS):
+        call = compare(generate(seed), RULES)
+        if call.differences:
+            differing[seed] = str(call)
+        unreached -= {pattern for pattern in unreached if call.stock.find(pattern)}
+    first = next(iter(differing.values()), None)
+    assert first is None, f"seeds {list(differing)} differ. The first is:\n{first}"
+    if SEEDS >= 30:
+        assert unreached == set()
