@@ -118,15 +118,13 @@ async def test_a_voice_that_may_be_local_is_not_given_one_request_twice_at_once(
 
 
 @pytest.mark.parametrize("backups", [0, 1])
-@pytest.mark.parametrize("streaming_backup", [False, True])
-async def test_a_slow_local_voice_says_all_of_a_long_second_sentence(
-    faults, backups, streaming_backup
-):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_a_slow_local_voice_says_all_of_a_long_second_sentence(faults, backups, is_wrapped):
     local = fakes.TTS(faults, name="local", streaming=False)
-    others = [fakes.TTS(faults, name="backup", streaming=streaming_backup)] * backups
+    others = [fakes.TTS(faults, name="backup")] * backups
     faults.call("local.synthesize", lambda: settle(0.6 * len(local.requests[-1][1].split())))
-    reply = "Here is the thing you asked about. " + "word " * 23 + "end."
-    adapter = tts.FallbackAdapter([local, *others])
+    reply = "Here is the thing you asked about. " + "Word " * 23 + "end."
+    adapter = tts.FallbackAdapter([tts.StreamAdapter(tts=local) if is_wrapped else local, *others])
     async with fakes.offline_session(faults, [reply], tts=adapter, stt=None) as session:
         speaker, errors = session.output.audio, events(session, "error")
         await session.start(Agent(instructions=""))

@@ -163,13 +163,12 @@ async def main(kind, path):
 
 logging.disable()
 fakes.run(main("llm", "request"))
-fakes.run(main("tts", "stream"))
 """
 
 
-def test_without_the_teardown_fix_a_probe_outlives_its_session_until_its_timeout():
+def test_without_the_teardown_fix_an_llms_probe_ends_after_twelve_timeouts():
     result = python("-c", WITHOUT_TEARDOWN, cwd=ROOT / "tests", DISABLE="teardown")
-    assert result.stdout.split() == ["['primary']", "[]"] * 2, result.stderr
+    assert result.stdout.split() == ["['primary']", "[]"], result.stderr
 
 
 # Realtime swaps

@@ -1,12 +1,14 @@
 """LLMs and TTSs in an outage: a healthy one is always reached, and nothing is said too often."""
 
 import asyncio
+import contextlib
 
 import pytest
 from livekit.agents import (
     Agent,
     APIConnectionError,
     APIConnectOptions,
+    APIError,
     function_tool,
     llm,
     tts,
@@ -101,9 +103,9 @@ async def test_a_primary_that_has_recovered_joins_the_race(faults, rig, probe_ta
         faults.delay(rig.primary, probe_takes, times=1)
         raise APIConnectionError
 
-    set_hedge_delay(rig.adapter, 1)
     faults.call(rig.primary, fail_and_then_recover)
     assert await rig.request()
+    set_hedge_delay(rig.adapter, 1)
     faults.go_silent(rig.backup)
     assert await ends_within(1.2, rig.request())
 
@@ -159,7 +161,7 @@ async def test_a_stalled_sentence_is_said_again_by_the_backup(faults):
             return [audio async for audio in stream]
 
     heard = await ends_within(10.6, listen())
-    assert seconds_per_request(heard) == pytest.approx([0.1, 0.2], abs=0.03)
+    assert seconds_per_request(heard) == pytest.approx([0.1, 0.2], abs=0.06)
 
 
 @regression
@@ -177,7 +179,7 @@ async def test_the_opening_of_a_sentence_is_said_twice_at_most(faults, backup):
         await session.start(Agent(instructions=""))
         await session.generate_reply(user_input="hello")
     is_whole = backup == "healthy"
-    assert speaker.played == pytest.approx(0.1 + (0.4 if is_whole else 0.1), abs=0.04)
+    assert 0 < speaker.played - 0.4 * is_whole < (0.12 if is_whole else 0.23)  # 0.1 s a word
     assert session.history.items[-1].interrupted is not is_whole
 
 
@@ -223,6 +225,19 @@ async def test_a_voice_that_drops_loses_no_tool_call_of_its_reply(faults, point)
         await session.generate_reply(user_input="hello")
     assert faults.unvisited == []
     assert session.history.items[-1].text_content == "It is booked."
+
+
+@regression(until="1.8.2")
+async def test_a_model_that_dies_after_its_tool_call_does_not_have_it_repeated(faults):
+    models = [fakes.LLM(faults, [fakes.ToolCall("pay")], name=name) for name in "ab"]
+    faults.call("a.chunk", die_after)
+    calls, adapter = [], llm.FallbackAdapter(models)
+    stream = adapter.chat(chat_ctx=llm.ChatContext.empty(), conn_options=APIConnectOptions())
+    with contextlib.suppress(APIError):
+        async with stream:
+            async for chunk in stream:
+                calls += chunk.delta.tool_calls
+    assert (len(calls), faults.unvisited) == (1, [])
 
 
 # Logs

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
-from livekit.agents import llm, metrics, telemetry
+from livekit.agents import APIError, llm, metrics, telemetry
 from livekit.agents.llm import fallback_adapter as upstream
 
 from ...call import ownership
@@ -145,6 +145,8 @@ async def _run(original: Original, self: _Stream, *args: Any, **kwargs: Any) -> 
         return
     winner = await Race(request).run()
     if winner.error:
+        if isinstance(winner.error, APIError):  # before 1.8.2, upstream would give it all again
+            winner.error.retryable = False
         raise winner.error
     spans.name_the_winner(self, self._llm_request_span, winner)
 
