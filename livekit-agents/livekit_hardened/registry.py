@@ -61,8 +61,10 @@ _FIXES = (
     _Fix("loop_restart", "midcall.loops", "one error leaves no call deaf or mute"),
     _Fix("handler_errors", "midcall.handler_errors", "an event handler's error ends nothing"),
     _Fix("turn_errors", "midcall.turn_errors", "a failed turn fails alone, and is reported"),
-    _Fix("handoff", "midcall.handoff", "a failed handoff is reported, and leaves a working agent"),
-    _Fix("handoff_speech", "midcall.handoff_speech", "words said during a handoff are kept"),
+    _Fix("handoff", "midcall.handoff", "a failed handoff is reported, and leaves no dead call"),
+    _Fix(
+        "handoff_speech", "midcall.handoff_speech", "words said during a handoff reach the history"
+    ),
     _Fix("tool_outputs", "midcall.tool_outputs", "a dropped tool call gets an output"),
     _Fix("shared_toolsets", "midcall.shared_toolsets", "the last agent closes a shared toolset"),
     _Fix("teardown", "teardown", "a session's close is bounded and retryable"),

@@ -310,13 +310,13 @@ async def job(*, bad_callback=True):
 
     @server.rtc_session(on_session_end=on_session_end)
     async def entrypoint(context):
-        both_closed = asyncio.Event()
+        closes = asyncio.Queue()
 
         async def fail():
             raise ValueError
 
         async def bill():
-            await asyncio.wait_for(both_closed.wait(), 5)
+            await asyncio.wait_for(asyncio.gather(closes.get(), closes.get()), 5)
             delivered.append("billing")
             loop.call_soon_threadsafe(ended.set)
 
@@ -326,7 +326,7 @@ async def job(*, bad_callback=True):
         for _ in range(2):
             session = fakes.offline_session(fakes.Faults(), session_close_transcript_timeout=0)
             session.on("close", lambda event: delivered.append(event.reason.value))
-            session.on("close", lambda: delivered.count("job_shutdown") == 2 and both_closed.set())
+            session.on("close", lambda: closes.put_nowait(None))
             await session.start(Agent(instructions=""), record=False)
         context.shutdown()
 

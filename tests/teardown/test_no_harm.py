@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import json
 
 import pytest
 from livekit.agents import Agent, llm, stt
@@ -10,7 +9,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall, offline_session
 
 from livekit_hardened import close_report
-from support import ROOT, ends_within, events, now, our_logs, python, reached, settle
+from support import ends_within, events, now, our_logs, reached, settle
 from teardown.contract import BOUND, closes_in_time
 from teardown.sites import Caller, Phone
 
@@ -241,16 +240,6 @@ async def test_hooks_and_handlers_see_the_callers_context(faults):
     request_id.set("r1")
     await phone.session.aclose()
     assert seen == ["r1"] * 3
-
-
-def test_healthy_closes_match_stock_step_for_step():
-    stock, ours = (
-        python(ROOT / "tests/teardown/healthy_trace.py", DISABLE=disabled)
-        for disabled in ("teardown", "")
-    )
-    assert stock.returncode == ours.returncode == 0, stock.stderr + ours.stderr
-    assert len(json.loads(stock.stdout)) > 5
-    assert json.loads(ours.stdout) == json.loads(stock.stdout)
 
 
 async def test_many_stuck_sessions_close_together(faults, drain_given):

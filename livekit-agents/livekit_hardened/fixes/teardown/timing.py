@@ -44,7 +44,8 @@ class Timing:
 
     def start_drain(self, actions: Actions, *, drains: bool) -> None:
         self._actions, self._drains = actions, drains
-        self._timer = self._loop.call_later(0, self._look)
+        first = min(budgets.LOOK_EVERY, self.budget.drain)
+        self._timer = self._loop.call_later(first, self._look)
         self._work = Work(self._call, drains=drains)
         self._call.deadline.hold_while(self._is_at_work)
 

@@ -88,15 +88,15 @@ class Work:
             return True
         if claim.role is not Role.WORK and (claim.name or self._call.tasks.is_releasing(task)):
             return False  # a provider's request, or its stream's close
+        if claim.role is Role.BACKGROUND and not claim.cancelled:
+            return False
         frames = [frame for frame in stacks.of_task(task) if not frame.is_runtime]
         if claim.role is Role.WORK:
             in_upstream = bool(frames) and frames[-1].function == _TURN
             return not in_upstream and not any(map(self._awaits_the_session, frames))
-        if claim.role is Role.BACKGROUND:  # of these, only the clean-up of `stt_node`
-            is_stt = any(isinstance(frame.owner, _STTPipeline) for frame in frames)
-            if not (is_stt and claim.cancelled):
-                return False
         owners = [frame.owner for frame in frames]
+        if claim.role is Role.BACKGROUND and not _has(owners, _STTPipeline):
+            return False  # of these, only `stt_node` has a clean-up of the application's
         if _has(owners, _DEVICES):
             return False
         if not claim.cancelled:
