@@ -153,10 +153,10 @@ CHANGED_UPSTREAM = """
     from livekit.agents.voice import io
     livekit_hardened.registry.NEWEST_TESTED = "1.6.3"
     del io.AudioOutput.on_playback_finished  # the last seam that the teardown fix checks
-    stock = livekit.agents.AgentSession.emit
+    stock = livekit.agents.AgentSession.__aexit__
     livekit_hardened.install()
     livekit_hardened.install()
-    print("untouched:", livekit.agents.AgentSession.emit is stock)
+    print("untouched:", livekit.agents.AgentSession.__aexit__ is stock)
     runpy.run_module("livekit_hardened", run_name="__main__")
 """
 
