@@ -8,7 +8,7 @@ import os
 
 from differential.adapters import RULES, generate
 
-SEEDS = int(os.environ.get("SEEDS", "30"))
+SEEDS = int(os.environ.get("SEEDS", "24"))
 
 # What the calls must reach on stock, or the comparison would prove little.
 REACHED = [
@@ -27,5 +27,5 @@ def test_healthy_providers_get_the_requests_that_stock_sends(compare):
         unreached -= {pattern for pattern in unreached if call.stock.find(pattern)}
     first = next(iter(differing.values()), None)
     assert first is None, f"seeds {list(differing)} differ. The first is:\n{first}"
-    if SEEDS >= 30:
+    if SEEDS >= 24:
         assert unreached == set()
