@@ -1,14 +1,19 @@
 """Defect: `stt.StreamAdapter.recognize` retries and reports usage around a provider that does both.
+A stream that is closed just as its provider fails leaves its VAD running.
 
-Guarantee: usage is counted once, and `max_retry=2` means three attempts.
+Guarantee: usage is counted once, `max_retry=2` means three attempts, and the VAD stops.
 Affects: every supported release.
 """
 
+import asyncio
+import contextlib
+from types import SimpleNamespace
 from typing import Any
 
-from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, NOT_GIVEN, stt, utils
+from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, NOT_GIVEN, stt, utils, vad
+from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
 
-from ..patching import Patch
+from ..patching import Original, Patch
 
 _DEFAULTS = {"language": NOT_GIVEN, "conn_options": DEFAULT_API_CONNECT_OPTIONS}
 
@@ -23,8 +28,32 @@ async def _recognize(
         raise
 
 
+async def _run(original: Original, self: StreamAdapterWrapper, *args: Any, **kwargs: Any) -> None:
+    """A cancellation that lands in upstream's clean-up skips the close of its VAD stream."""
+    model = self._vad
+    opened: list[vad.VADStream] = []
+
+    def stream() -> vad.VADStream:
+        opened.append(model.stream())
+        return opened[-1]
+
+    vars(self)["_vad"] = SimpleNamespace(stream=stream)
+    try:
+        await original(self, *args, **kwargs)
+    except asyncio.CancelledError:
+        for vad_stream in opened:
+            with contextlib.suppress(RuntimeError):  # it has been closed
+                vad_stream.end_input()
+        raise
+    finally:
+        self._vad = model
+
+
 def plan(patch: Patch) -> None:
     patch.awaits(stt.StreamAdapter, "_recognize_impl", ..., **_DEFAULTS)
     patch.uses(stt.StreamAdapter, "_recognize_impl", "recognize")
     patch.calls(stt.StreamAdapter, "_emit_error", ..., recoverable=False)
     patch.replace(stt.StreamAdapter, "recognize", _recognize)
+    patch.require(StreamAdapterWrapper, "_vad")
+    patch.uses(StreamAdapterWrapper, "_run", "_vad", "stream")
+    patch.wrap(StreamAdapterWrapper, "_run", _run)
