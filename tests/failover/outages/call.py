@@ -49,6 +49,7 @@ class Record:
     internal_errors: list = dataclasses.field(default_factory=list)
     broken_outputs: list = dataclasses.field(default_factory=list)
     failed_recognitions: list = dataclasses.field(default_factory=list)
+    untimed_partial_finals: list = dataclasses.field(default_factory=list)
     faults_met: set = dataclasses.field(default_factory=set)
     log: list = dataclasses.field(default_factory=list)
 

@@ -56,14 +56,18 @@ def the_callers_words_come_once_and_in_order(plan, record):
 
 
 def no_words_are_lost(plan, record):
-    """Unless no STT is well, or the call is being handed over. A "hello" cannot be told apart."""
+    """Unless no STT is well, or the call is being handed over. A "hello" cannot be told apart.
+
+    Nor can a final transcript without timestamps show that it broke off before the utterance did.
+    """
     kept = {word for role, text in record.history if role == "user" for word in text.split()}
     numbered = [(word, at) for word, at in record.said if word[-1].isdigit() and at]
     last_kept = max((at for word, at in numbered if word in kept), default=0)
     for word, at in numbered:
         is_heard = any(not stt.outages_between(at - 5, at + 30) for stt in plan.of_kind("stt"))
         in_handoff = any(at - 5 < began < at + 30 for began in record.handoffs)
-        if word not in kept and at < last_kept and is_heard and not in_handoff:
+        broke_off = any(abs(when - at) < 1 for when in record.untimed_partial_finals)
+        if word not in kept and at < last_kept and is_heard and not (in_handoff or broke_off):
             yield f"{word}, said by {at:.1f}, is not in the history"
             return
 

@@ -25,7 +25,7 @@ class Server:
     """The far end of one provider."""
 
     def __init__(self, provider, record):
-        self.provider, self._record = provider, record
+        self.provider, self.record = provider, record
         self._words_given = weakref.WeakKeyDictionary()
 
     @property
@@ -33,7 +33,7 @@ class Server:
         return next(iter(self.provider.outages_between(now(), now())), None)
 
     async def accept(self):
-        self._record.note(self.provider.name, "is asked")
+        self.record.note(self.provider.name, "is asked")
         self._words_given[asyncio.current_task()] = 0
         if (outage := self.outage) and outage.fault not in IN_MID_OUTPUT:
             await self.suffer(outage)
@@ -43,7 +43,7 @@ class Server:
         given = self._words_given[asyncio.current_task()] + 1
         self._words_given[asyncio.current_task()] = given
         if (outage := self.outage) and (outage.fault not in IN_MID_OUTPUT or given >= outage.after):
-            self._record.broken_outputs.append((self.provider.kind, now()))
+            self.record.broken_outputs.append((self.provider.kind, now()))
             await self.suffer(outage)
         await asyncio.sleep(0.03)
 
@@ -53,12 +53,12 @@ class Server:
             if outage := self.outage:
                 await self.suffer(outage)
         except APIError:
-            self._record.failed_recognitions.append(now())
+            self.record.failed_recognitions.append(now())
             raise
 
     async def suffer(self, outage):
-        self._record.note(self.provider.name, outage.fault)
-        self._record.faults_met.add((self.provider.kind, outage.fault))
+        self.record.note(self.provider.name, outage.fault)
+        self.record.faults_met.add((self.provider.kind, outage.fault))
         if outage.fault in ("refuses", "dies"):
             await asyncio.sleep(0.05)
             raise APIConnectionError("the connection was lost")
@@ -137,6 +137,8 @@ class _Socket(STTStream):
             if outage and (outage.fault not in IN_MID_OUTPUT or words_in_outage >= outage.after):
                 if words and outage.fault in IN_MID_OUTPUT and outage.after % 2:
                     report(Type.FINAL_TRANSCRIPT)  # of the utterance so far
+                    if not self._traits.timestamps:
+                        self._server.record.untimed_partial_finals.append(now())
                     await asyncio.sleep(self._traits.latency + 0.01)
                 await self._server.suffer(outage)
             if is_audio and is_sound(item) and (word := words_in(item)):
