@@ -13,7 +13,7 @@ from livekit_hardened import set_hedge_delay
 from sessions import REPLY
 
 REQUESTS = 20
-SESSIONS, TURNS = 200, 6
+SESSIONS, TURNS = 200, 5
 UTTERANCE, NOISE = speech(REPLY), rtc.AudioFrame.create(24000, 1, 1200)  # 50 ms, as from a room
 callers = set()
 

@@ -162,11 +162,8 @@ def failover():
 
 def crowd():
     for name, measure in [("", "crowd"), (", delay of 1 s", "crowd 1")]:
-        samples = []
-        for _ in range(3):
-            with workers("failover") as pair:
-                samples += sample(pair, measure, 1)
-        stock, ours = typical(samples)
+        with workers("failover") as pair:  # side by side, so that both see the same machine load
+            stock, ours = typical([ask_both(pair, measure) for _ in range(3)])
         figures = f"CPU: stock {stock:.2f} s, fixed {ours:.2f} s"
         row(f"200 sessions{name}", figures, ours / stock, 1.15)
 
