@@ -64,8 +64,8 @@ class Lineup:
     def _may_join(self, place: int, running: Collection[Attempt]) -> bool:
         request, provider = self._request, self.order[place]
         if self._health.breaks_off(provider):  # its first word would beat a slow, whole answer
-            silence = min(a.silence + a.reporter.earlier_silence for a in running)
-            if silence < request.timeout:
+            hopes = (a for a in running if self._health.available(a.provider) and not a.is_retrying)
+            if any(a.silence + a.reporter.earlier_silence < request.timeout for a in hopes):
                 return False
         is_busy = self._health.is_probing(provider, request.probe_field) or any(
             attempt.provider is provider for attempt in running
