@@ -3,10 +3,15 @@
 import math
 
 from differential.comparison import without
-from differential.limits import limit_on_work, running_at, work_that
+from differential.evidence import (
+    CLOSES,
+    SESSIONS_WORK,
+    left_open,
+    limit_on_work,
+    running_at,
+    work_that,
+)
 from differential.plans import SECRET
-
-CLOSES = ("effects: close first *", "effects: close backup *")
 
 
 def _more_than_on_stock(call, *patterns):
@@ -32,12 +37,16 @@ def nothing_happens_twice(call):
 
 
 def nothing_runs_on_behind_the_close(call):
-    """The application's work ends, its toolsets are released, and then `close` fires."""
-    work = [f"effects: {kind} *" for kind in ("tool", "on_enter", "on_exit", "setup", "aclose")]
-    stock, ours = (side.since(*CLOSES).find(*work) for side in (call.stock, call.ours))
-    if call.stock.first(*CLOSES) < limit_on_work(call.stock):
-        ours = without(ours, stock, key=lambda entry: entry.text)
-    call.forbid("it comes after the close", without(ours, stock))
+    """The application's work ends, its toolsets are released, `close` fires and aclose() returns.
+
+    Only a toolset that stock never releases may come between the last two.
+    """
+    stock, ours = (side.since(*CLOSES) for side in (call.stock, call.ours))
+    late = without(ours.find(*SESSIONS_WORK), stock.find(*SESSIONS_WORK), key=lambda e: e.text)
+    too_late = ours.since("effects: aclose() returns", "effects: on_session_end begins")
+    leaked = left_open(call.stock)
+    late = [entry for entry in late if entry in too_late or not entry.matches(*leaked)]
+    call.forbid("it comes after the close", late)
 
 
 def the_call_ends(call):

@@ -7,8 +7,7 @@ import math
 
 from differential import promises
 from differential.comparison import without
-from differential.limits import limit_on_work, running_at
-from differential.promises import CLOSES
+from differential.evidence import CLOSES, SESSIONS_WORK, left_open, limit_on_work, running_at
 
 MASKS = ("TurnMask", "SttMask")
 RELEASES = ("effects: aclose * begins", "effects: aclose * ends", "*: disconnect")
@@ -23,6 +22,12 @@ CLOSING = (
     *("effects: notes *", "notes: *", "metrics: *", "events: close *", "*_state_changed *"),
     *("*: tool_execution_updated *ended*", "*: function_tools_executed *"),
     *("history: call *", "history: result *", "history: error *"),
+)
+# A cancelled tool runs its `finally`. Before 1.6.6 its reply asks the model, as for any result.
+UNWINDING = (
+    "effects: tool ask begins",
+    "llm: request *outcome is unknown. | tools: *",
+    "llm: open",
 )
 # What a job that ends later has time for.
 MEANWHILE = ("own tasks: * ends", "tasks: *")
@@ -47,6 +52,7 @@ def part_ways(call, time, *, may_add, may_lose):
 def _first_failure(call):
     """The first sign on stock that an agent or a task could not start in mid-call, if any."""
     handoffs = call.stock.since("effects: start() returns").find("script: handoff fails")
+    handoffs += call.stock.find("effects: on_exit next begins")  # if a close comes before the error
     failures = handoffs if "next" in call.plan.broken else []
     failures += call.stock.find("tasks: * ValueError", "tasks: * ConnectionError")
     first = min(failures, key=call.stock.index, default=None)
@@ -78,16 +84,20 @@ def words_of_a_handoff_reach_the_history(call):
 
 def a_tool_result_that_stock_loses_at_a_close_is_kept(call):
     asked = call.stock.first("script: close is asked for*", "script: job begins to end")
+    not_on_stock = without(call.only_ours(), call.only_stocks(), key=lambda entry: entry.text)
     for tool in {entry.detail for entry in call.stock.find("script: the model calls *")}:
         items = [f"history: call {tool}"]
-        if call.stock.find(f"effects: tool {tool} ends"):
+        if call.stock.find(f"effects: tool {tool} ends", f"effects: gate * {tool}"):
             items.append(f"history: result {tool}:*")
         if call.stock.find("tasks: task in a tool raises *"):
             items.append(f"history: error {tool}: *")
         calls = len(call.stock.find(f"script: the model calls {tool}"))
         steps = 2 if tool == "research" else 1  # its report of progress has a call of its own
+        reports = [f"events: function_tools_executed call {tool} *", f'room: function_*"{tool}"*']
+        if len(call.ours.find(reports[0])) <= calls:  # so not a second time
+            items += reports
         if len(call.ours.find(items[0])) <= calls * steps:
-            call.allow(added=[e for e in call.only_ours() if e.time >= asked and e.matches(*items)])
+            call.allow(added=[e for e in not_on_stock if e.time >= asked and e.matches(*items)])
 
 
 def a_job_that_ends_gives_its_own_reason(call):
@@ -149,40 +159,30 @@ def a_close_that_stock_does_not_end_is_ended(call):
     limit = limit_on_work(call.stock)
     if call.stock.first(*CLOSES, "effects: start() is cancelled") < limit:
         return
-    if not running_at(call.stock, limit):
+    if not any(work.matches(*SESSIONS_WORK, "nodes: *") for work in running_at(call.stock, limit)):
         asked = call.stock.first("script: close is asked for*", "script: job begins to end")
         limit = max(
-            [asked, *(e.time for e in call.stock.find("effects: *", "nodes: *") if e.time < limit)]
+            [
+                asked,
+                *(e.time for e in call.stock.find(*SESSIONS_WORK, "nodes: *") if e.time < limit),
+            ]
         )
-    part_ways(call, limit, may_add=CLOSING, may_lose=["*"])
+    part_ways(call, limit, may_add=(*CLOSING, *UNWINDING), may_lose=["*"])
 
 
 def a_close_during_a_handoff_does_not_repeat_on_exit(call):
     again = call.stock.first("script: a hook runs again on_exit *")
     if again < call.ours.first("script: a hook runs again on_exit *"):
-        added = [*_left_open(call), *MEANWHILE]
+        added = [*left_open(call.stock), *MEANWHILE]
         part_ways(call, again, may_add=added, may_lose=["effects: on_exit *"])
 
 
 def what_stock_leaves_open_is_released(call):
     """So aclose() also waits for a node's `finally`, and all that follows comes later."""
     end = call.stock.first(*CLOSES, "effects: start() is cancelled")
-    if (releases := _left_open(call)) and (call.only_ours() or call.only_stocks()):
+    if (releases := left_open(call.stock)) and (call.only_ours() or call.only_stocks()):
         added = [entry.time for entry in call.only_ours() if entry.matches(*releases)]
         part_ways(call, min([end, *added]), may_add=[*releases, *MEANWHILE], may_lose=[])
-
-
-def _left_open(call):
-    """Patterns for the end of each stream, node and toolset that outlives stock's close."""
-    streams = call.stock.find("script: still open at the close *")
-    releases = [f"{stream.detail}: disconnect" for stream in streams]
-    if any(work.channel == "nodes" for work in running_at(call.stock, call.stock.first(*CLOSES))):
-        releases.append("nodes: * ends")
-    for owner in ("first", "next", "task", "backup", "shared", "session"):
-        set_up, closed = (call.stock.find(f"*: {s} {owner} begins") for s in ("setup", "aclose"))
-        if len(set_up) > len(closed) and not (owner == "session" and closed):
-            releases += [f"effects: aclose {owner} begins", f"effects: aclose {owner} ends"]
-    return releases
 
 
 RULES = [

@@ -13,11 +13,11 @@ TALKS_INTO_A_HANDOFF = [[2, "hand_off", ""], [0.503, "say", f"card {CARD}"]]
 CALLS = {
     "a hang-up during a booking": (
         Plan(**BOOKING, seconds={"tool book": 25}, toolsets=["own", "session"]),
-        "history: result book: done",
+        "effects: tool book ends",
     ),
     "the room ends during a long tool": (
         Plan(**BOOKING, seconds={"tool book": 70}, in_job=True, ending="hang up"),
-        "history: result book: done",
+        "effects: tool book ends",
     ),
     "the room is deleted after a long goodbye": (
         Plan(
@@ -44,7 +44,7 @@ CALLS = {
     ),
     "work outlasts the limit": (
         Plan(**BOOKING, seconds={"tool book": 130}),
-        "history: result book: done",
+        "effects: tool book ends",
     ),
     "a second session takes notes": (
         Plan(in_job=True, takes_notes=True, ending="end job"),

@@ -23,6 +23,7 @@ HARMS = [
     ("the consent task cannot start", Entry(9, "effects", "tool pay", "begins")),
     ("the consent task cannot start", Entry(9, "effects", "close first", "user_initiated")),
     ("work outlasts the limit", Entry(100, "effects", "tool book", "is cancelled")),
+    ("a task hands off and completes", Entry(99, "effects", "tool detour", "begins")),
     ("a backup replaces a session that cannot start", Entry(0, "effects", "close first")),
 ]
 
