@@ -49,7 +49,8 @@ class Record:
     internal_errors: list = dataclasses.field(default_factory=list)
     broken_outputs: list = dataclasses.field(default_factory=list)
     failed_recognitions: list = dataclasses.field(default_factory=list)
-    untimed_partial_finals: list = dataclasses.field(default_factory=list)
+    broken_off_after: list = dataclasses.field(default_factory=list)
+    """The last word of each final transcript without timestamps that a fault cut short."""
     faults_met: set = dataclasses.field(default_factory=set)
     log: list = dataclasses.field(default_factory=list)
 

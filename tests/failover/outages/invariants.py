@@ -62,12 +62,17 @@ def no_words_are_lost(plan, record):
     """
     kept = {word for role, text in record.history if role == "user" for word in text.split()}
     numbered = [(word, at) for word, at in record.said if word[-1].isdigit() and at]
+    broken_off = {at for word, at in numbered if word in record.broken_off_after}
     last_kept = max((at for word, at in numbered if word in kept), default=0)
     for word, at in numbered:
         is_heard = any(not stt.outages_between(at - 5, at + 30) for stt in plan.of_kind("stt"))
         in_handoff = any(at - 5 < began < at + 30 for began in record.handoffs)
-        broke_off = any(abs(when - at) < 1 for when in record.untimed_partial_finals)
-        if word not in kept and at < last_kept and is_heard and not (in_handoff or broke_off):
+        if (
+            word not in kept
+            and at < last_kept
+            and is_heard
+            and not (in_handoff or at in broken_off)
+        ):
             yield f"{word}, said by {at:.1f}, is not in the history"
             return
 

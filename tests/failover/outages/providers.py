@@ -136,9 +136,9 @@ class _Socket(STTStream):
             outage, is_audio = self._server.outage, isinstance(item, rtc.AudioFrame)
             if outage and (outage.fault not in IN_MID_OUTPUT or words_in_outage >= outage.after):
                 if words and outage.fault in IN_MID_OUTPUT and outage.after % 2:
-                    report(Type.FINAL_TRANSCRIPT)  # of the utterance so far
                     if not self._traits.timestamps:
-                        self._server.record.untimed_partial_finals.append(now())
+                        self._server.record.broken_off_after.append(words[-1][0])
+                    report(Type.FINAL_TRANSCRIPT)  # of the utterance so far
                     await asyncio.sleep(self._traits.latency + 0.01)
                 await self._server.suffer(outage)
             if is_audio and is_sound(item) and (word := words_in(item)):
