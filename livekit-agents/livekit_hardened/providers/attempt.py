@@ -86,6 +86,8 @@ class Attempt:
 
     def observe(self, blocked: float = 0.0) -> None:
         """Bring its clocks up to date. The event loop has just been held up for `blocked`."""
+        if self.task.done():
+            return
         now, request = self._now(), self.request
         was, self.due = self.due, OutputDue.NO if self.is_complete else request.output_due(self)
         # A clock runs only between two looks that both find output due.

@@ -50,7 +50,6 @@ _OPTIONS_WITH_EFFECTS = (
     *("tools", "plugins", "mcp_servers", "data_sources", "web_search_options"),
     *("search_parameters", "store", "conversation", "previous_response_id"),
 )
-_OPTION_FIELDS = ("_opts", "_opts.extra_body", "_opts.extra_kwargs")
 
 
 def may_race(
@@ -104,7 +103,8 @@ def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: 
         return True  # each response continues the last, which the provider has kept
     if getattr(opts, "api_mode", None) == "conversations":
         return True
-    options = [*_fields(provider, _OPTION_FIELDS), *filter(None, [extra_kwargs])]
+    options = [*filter(None, [opts, extra_kwargs])]
+    options += _fields(opts, ["extra_kwargs"])
     options += [body for option in options for body in _fields(option, ["extra_body"])]
     found = [value for option in options for value in _fields(option, _OPTIONS_WITH_EFFECTS)]
     return bool(found or _MODELS_WITH_TOOLS.search(provider.model))
