@@ -12,10 +12,11 @@ DEFAULT_FINISH = 120.0
 # Work that has held a close up for this long gets a warning.
 SLOW_WORK = 20.0
 
-# How often a close that is waiting looks at what it is waiting for.
-LOOK_EVERY = 0.25
+# How often a close that is waiting looks at what it is waiting for, and how often while that is
+# neither work nor speech, as in a healthy close's wait for a last transcript.
+LOOK_EVERY, IDLE_LOOK_EVERY = 0.25, 1.0
 # A look that comes this long after the last was kept waiting by code that blocks, such as a tool's.
-BLOCKED_LOOP = 1.0
+BLOCKED_LOOP = 2.0
 
 # A timer may fire this much before its time.
 TIMER_ERROR = 0.002

@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -103,8 +102,9 @@ def _woken_by(callback: Any) -> Iterator[object]:
     if isinstance(callback, functools.partial):  # wait_for, cancel_and_wait
         yield from callback.args
     elif str(getattr(callback, "__module__", "")).startswith("asyncio."):  # gather, shield, wait
-        with contextlib.suppress(TypeError, ValueError):  # no function, or an empty cell
-            held = inspect.getclosurevars(callback).nonlocals
+        with contextlib.suppress(AttributeError, ValueError):  # no function, or an empty cell
+            cells = zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True)
+            held = {name: cell.cell_contents for name, cell in cells}
             # A wait for the first of several may end without this one.
             if held.get("return_when") != asyncio.FIRST_COMPLETED or held.get("counter") == 1:
                 yield from held.values()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from livekit.rtc import EventEmitter
@@ -42,9 +42,11 @@ class _Handlers(dict[_Handler, int]):
 
 def _arity(handler: _Handler) -> int:
     # Upstream adds one for each reply, and `inspect.signature` is slow.
-    if type(handler) is FunctionType and not vars(handler):
-        code = handler.__code__
-        return sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+    is_bound = type(handler) is MethodType
+    function = getattr(handler, "__func__", None) if is_bound else handler
+    if type(function) is FunctionType and not vars(function):
+        code = function.__code__
+        return sys.maxsize if code.co_flags & inspect.CO_VARARGS else code.co_argcount - is_bound
     try:
         kinds = [parameter.kind for parameter in inspect.signature(handler).parameters.values()]
     except ValueError:  # some built-ins publish no signature

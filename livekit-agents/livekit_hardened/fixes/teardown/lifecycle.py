@@ -108,12 +108,14 @@ async def _join(call: Call, closer: Task) -> None:
     if caller is None or is_part_of_close(caller):
         return
     with contained(call, "looking for a circular wait"):
-        awaited_for, pause = 0.0, budgets.REPEAT * 5
+        awaited_for, pause = 0.0, budgets.LOOK_EVERY / 2
         while not closer.done():
-            awaited_for = awaited_for + pause if waits.is_awaited(caller, is_part_of_close) else 0.0
+            is_awaited = waits.is_awaited(caller, is_part_of_close)
+            awaited_for = awaited_for + budgets.LOOK_EVERY if is_awaited else 0.0
             # A task with code of its own may be awaited only briefly, and must not go on too early.
             if awaited_for > budgets.CIRCULAR_WAIT or (awaited_for and not _has_own_code(caller)):
                 return
+            pause = budgets.LOOK_EVERY if awaited_for else min(2 * pause, budgets.IDLE_LOOK_EVERY)
             await asyncio.wait([closer], timeout=pause)
         return
     await asyncio.wait([closer])

@@ -100,7 +100,9 @@ class Timing:
         if not self._is_draining and call.limit + budgets.SLACK < self.ends_at:
             self.start_close()
 
-        pause = budgets.LOOK_EVERY if self._is_draining else budgets.REPEAT
+        is_idle = not is_working and not (self._work and self._work.speaking())
+        pause = budgets.IDLE_LOOK_EVERY if is_idle else budgets.LOOK_EVERY
+        pause = pause if self._is_draining else budgets.REPEAT
         due = (self._drain_left, finish_left, self._unwinding_left)
         return min([pause, *(left for left in due if left >= budgets.TIMER_ERROR)])
 

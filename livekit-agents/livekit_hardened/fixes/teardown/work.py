@@ -52,14 +52,14 @@ class Work:
             played = max(0.0, position - self._position)
         before, self._playout, self._position = self._flow, playout, position
         self._flow = {task: waits.awaited_by(task) for task in self._call.tasks.alive(Role.NODE)}
-        if not self._speaking():
+        if not self.speaking():
             return False
         self.played += played
         return played > 0 or any(before.get(t, now) is not now for t, now in self._flow.items())
 
     def speech_is_due(self) -> bool:
         """Whether there is speech to wait for, which no provider or device is known to hold up."""
-        if not (speaking := self._speaking()):
+        if not (speaking := self.speaking()):
             return False
         if any(map(_holds_speech_back, speaking)):
             return True
@@ -73,7 +73,7 @@ class Work:
         is_held_up = _has(owners, _DEVICES) or any(map(_owes_output, owners))
         return not (is_held_up or is_realtime or any(map(tasks.is_releasing, producing)))
 
-    def _speaking(self) -> list[AgentActivity]:
+    def speaking(self) -> list[AgentActivity]:
         activities = self._call.open_activities()
         return [a for a in activities if a.current_speech and not a.current_speech.interrupted]
 
