@@ -129,8 +129,8 @@ async def test_the_audio_of_a_stream_that_is_closed_early_is_counted_as_usage(fa
 
 @regression
 @any_delay
-@pytest.mark.parametrize(("speech", "pause"), [([20], 1), ([1, 1], 7), ([8, 1], 26)])
-async def test_whisper_is_believed_about_more_than_one_short_sound(faults, delay, speech, pause):
+@pytest.mark.parametrize(("speech", "pause"), [([20], 1), ([1, 1, 1], 3), ([8, 1, 1], 20)])
+async def test_whisper_is_believed_about_a_sentence_or_a_third_try(faults, delay, speech, pause):
     async with phone_with_whisper(faults, PLAIN, delay) as phone:
         phone.primary.is_frozen = True
         for words in speech:

@@ -75,17 +75,6 @@ async def test_an_interim_transcript_restarts_the_delay(faults):
         assert (phone.heard, faults.opened["backup"]) == (["hello"], 0)
 
 
-async def test_the_stream_stays_with_the_winner(faults):
-    phone = Phone(faults, PLAIN, PLAIN)
-    set_hedge_delay(phone.adapter, 1)
-    async with phone:
-        phone.primary.is_frozen = True
-        await phone.say("hello", pause=2)
-        phone.primary.is_frozen = False
-        await phone.say("again", pause=100)
-        assert (phone.heard, phone.changes, phone.streams) == (phone.said, [], [(1, 0), (1, 1)])
-
-
 @pytest.mark.parametrize(
     ("last", "seconds", "fails"),
     [("transcript", 30, False), ("sound", 120, False), ("interim words", 120, True)],

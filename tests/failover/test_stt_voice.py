@@ -30,7 +30,7 @@ def phone_with_delay(delay, faults, *habits):
 @regression
 @either
 @pytest.mark.parametrize("delay", [None, 1])
-async def test_a_frozen_provider_is_replaced_after_the_delay(faults, habits, delay):
+async def test_a_frozen_provider_is_covered_for_after_the_delay(faults, habits, delay):
     async with phone_with_delay(delay, faults, habits, habits) as phone:
         await phone.say("good morning")
         phone.primary.is_frozen = True
@@ -38,7 +38,7 @@ async def test_a_frozen_provider_is_replaced_after_the_delay(faults, habits, del
         assert phone.streams == [(1, 1), (0, 0)]
         await phone.keep_quiet(0.5)
         assert phone.heard == phone.said
-        await phone.say("thank you")
+        await phone.say("thank you", pause=(delay or 5) + 0.5)
         assert (phone.heard, phone.changes) == (phone.said, [])
         assert "morning" not in phone.backup.heard
     assert (faults.still_open, other_tasks()) == ([], set())
@@ -51,7 +51,9 @@ async def test_words_spoken_during_the_wait_follow_in_order(faults, habits):
         phone.primary.is_frozen = True
         await phone.say("my balance please", pause=4)
         await phone.say("hello", pause=5.5)
-        await phone.say("is there anybody there at all on this line")
+        await phone.speak("is there anybody there at all on this line")
+        assert phone.heard == phone.said[:4]
+        await phone.keep_quiet(6)
         assert phone.heard == phone.said
 
 
@@ -110,6 +112,7 @@ async def test_a_backup_that_waits_for_a_flush_gets_one(faults):
     async with phone_with_delay(1, faults, PLAIN, {"waits_for_flush": True}) as phone:
         phone.primary.is_frozen = True
         await phone.say("hello", pause=2)
+        phone.primary.die()
         await phone.say("again", pause=0.8)
         assert phone.heard == phone.said
 
@@ -121,7 +124,7 @@ async def test_replayed_and_later_words_have_their_true_times(faults, monkeypatc
     async with Phone(faults, TIMED, TIMED) as phone:
         phone.primary.is_frozen, times = True, []
         await phone.keep_quiet(5)
-        for pause in (6, 8, 2):
+        for pause in (6, 8, 7):
             times.append(now())
             await phone.say(1, pause)
         assert [final.start_time for final in phone.finals] == pytest.approx(times, abs=0.15)

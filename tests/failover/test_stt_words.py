@@ -172,7 +172,7 @@ async def test_a_provider_that_is_redialled_for_ever_is_replaced(faults):
     faults.call("primary.connect", time_out)
     async with Wire(faults, PLAIN, PLAIN, max_retry_per_stt=1000) as wire:
         await wire.say("hello", pause=10.5)
-        assert (wire.heard, wire.changes) == (["hello"], [])
+        assert (wire.heard, wire.changes) == (["hello"], [DOWN])
 
 
 @pytest.mark.parametrize("line", [Phone, Wire])

@@ -42,7 +42,7 @@ async def test_a_healthy_primary_causes_no_request_to_a_backup(delay, latency):
 @regression
 @pytest.mark.parametrize("fault", ["frozen", "silent"])
 @pytest.mark.parametrize("delay", [1, None])
-async def test_a_primary_that_goes_deaf_is_replaced_with_the_words(fault, delay):
+async def test_a_primary_that_goes_deaf_is_covered_for_by_the_backup(fault, delay):
     async def scene(plugin):
         async with SttCall(plugin, delay) as call:
             await call.start()
@@ -50,7 +50,7 @@ async def test_a_primary_that_goes_deaf_is_replaced_with_the_words(fault, delay)
             call.primary.fault = fault
             await call.ask(QUESTION, patience=(delay or 10) + 5)
             await struck(call.primary)
-            await call.ask(QUESTION, patience=5)
+            await call.ask(QUESTION, patience=(delay or 5) + 5)
             return call.heard, call.stt.changes
 
     expected = by("primary", "backup", "backup"), []

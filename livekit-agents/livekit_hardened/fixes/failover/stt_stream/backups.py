@@ -12,9 +12,10 @@ from livekit.agents.stt import STT
 from ....providers.health import Health
 from ....providers.repeatable import may_ask_twice
 from . import limits
+from .batch import may_make_up_words
 from .feed import Feed
 from .output_due import OutputDue
-from .provider_stream import ProviderStream, is_batch
+from .provider_stream import ProviderStream
 from .untranscribed import Utterance
 
 
@@ -58,9 +59,11 @@ class Backups:
             if is_stalled:
                 self._feed.go_live(stream)
             else:
-                until = self._worth_asking_until(stream.provider, serving, overdue)
-                self._feed.send_overdue(stream, until)
+                self.send(stream, serving, overdue)
         return [ask_at, *(self._ends_at(stream, overdue) for stream in self.streams)]
+
+    def send(self, to: ProviderStream, serving: ProviderStream, overdue: list[Utterance]) -> None:
+        self._feed.send_overdue(to, self._worth_asking_until(to.provider, serving, overdue))
 
     def note_failure(self, provider: STT[Any]) -> None:
         again_at = asyncio.get_running_loop().time() + limits.ASK_AGAIN
@@ -108,8 +111,7 @@ class Backups:
     def _worth_asking_until(
         self, provider: STT[Any], serving: ProviderStream, overdue: list[Utterance]
     ) -> float:
-        """Models such as Whisper make up words for a cough, and the serving one has had its say."""
-        is_spared = is_batch(provider) or provider is serving.provider
-        if not overdue or (is_spared and self._due.may_be_coughs(overdue)):
+        is_doubted = may_make_up_words(provider) and provider is not serving.provider
+        if not overdue or (is_doubted and self._due.may_be_coughs(overdue)):
             return 0.0
         return overdue[-1].closed

@@ -1,6 +1,8 @@
 """One provider serves the stream. While its transcript is late, backups are asked as well.
 
-It is replaced on proof: when it fails, or when a backup finds words that it has not reported.
+A backup that finds new words stands in, only for the audio that it was asked about. The call then
+goes on with a new connection to the first available provider: the same one, unless it is marked
+down. That takes proof: an error, a third loss in a row, or a loss while it was reading nothing.
 """
 
 from __future__ import annotations
@@ -18,13 +20,14 @@ from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
 from ....providers.health import Health
 from ....seams import upstream_is_at_least
 from .backups import Backups
+from .batch import EmptyAnswer, is_batch, wants_empty_answers
 from .feed import Feed, guard
-from .limits import LOOP_BLOCKED
+from .limits import FINAL_TAKES, LOOP_BLOCKED
 from .output_due import OutputDue
 from .probes import Probes
 from .provider_stream import ProviderStream
 from .repeats import Repeats, text_of
-from .replay_buffer import Span
+from .replay_buffer import ROUNDING, Span
 
 _FINAL = SpeechEventType.FINAL_TRANSCRIPT
 
@@ -34,7 +37,7 @@ class _EndedEarly(APIConnectionError):
 
 
 def _has_new_words(backup: ProviderStream, event: SpeechEvent) -> bool:
-    """What comes before them is held, and passed on if this backup takes over."""
+    """What comes before them is held, and passed on if it finds any."""
     has_words = event.type == _FINAL and bool(text_of(event))
     if has_words and not backup.repeats.might_explain(event):
         return True
@@ -74,6 +77,8 @@ class Failover:
     def _review(self, serving: ProviderStream) -> float:
         """Do what is due, and return the loop time at which to look again."""
         due, now = self._due, self._loop.time() + 1e-6  # a timer may fire that much early
+        if not serving.is_live:
+            return self._review_stand_in(serving, now)
         if now >= (gives_up_at := due.gives_up_at(serving)):
             if due.has_interim_words or serving.unread_since() < math.inf:
                 self._on_end(serving, APITimeoutError("it was silent for too long"))
@@ -85,6 +90,17 @@ class Failover:
         self._probes.review(serving.provider, self._backups.providers)
         # At least once a timeout, since a stall can begin with any frame, unannounced.
         return min([now + due.timeout, *(when for when in times if when > now)])
+
+    def _review_stand_in(self, stream: ProviderStream, now: float) -> float:
+        """Some streams stay open after their last transcript."""
+        due = self._due
+        has_finished = due.speech.has_answered(stream.sent_until)
+        patience = min(due.delay, FINAL_TAKES) if has_finished else FINAL_TAKES
+        done_at = due.last_progress + (due.timeout if is_batch(stream.provider) else patience)
+        if now < done_at:
+            return done_at
+        self._hand_back(stream, has_finished=has_finished)
+        return now
 
     async def _sleep_until(self, when: float) -> None:
         timer = self._loop.call_at(when, self._changed.set) if when < math.inf else None
@@ -120,25 +136,39 @@ class Failover:
         stream.on_reconnect(lambda: self._resend(stream))
         return stream
 
-    def _promote(self, stream: ProviderStream) -> None:
+    def _promote(self, stream: ProviderStream, *, stands_in: bool = False) -> None:
         if self._serving:
             self._feed.dismiss(self._serving)
         self._serving, outer = stream, self._outer
         self._backups.dismiss_all(but=stream)
         if upstream_is_at_least("1.8.10"):
             stream.stream._on_provider_progress = outer._mark_provider_progress
-        if upstream_is_at_least("1.9.0"):
+        if upstream_is_at_least("1.9.0") and not stands_in:
             outer._main_stream = stream.stream  # type: ignore[attr-defined, unused-ignore]
-        self._feed.serve(stream)
+        if stands_in:
+            stream.end_input()
+            self._due.follow(stream)
+        else:
+            self._feed.serve(stream)
         self._due.last_progress = self._loop.time()
         while stream.held:
             outer._event_ch.send_nowait(stream.held.popleft())
         self._changed.set()
 
+    def _hand_back(self, stand_in: ProviderStream, *, has_finished: bool) -> None:
+        self._feed.dismiss(stand_in)
+        self._serving = None
+        if has_finished:
+            with guard("leaving an STT"):
+                self._due.speech.settle(stand_in.sent_until)
+        self._replace_serving()
+
     def _resend(self, stream: ProviderStream) -> None:
         """The plugin is reconnecting, and what its last connection had read is gone with it."""
         with guard("replaying audio"):
-            if stream is self._serving and self._due.can_replay_after(stream):
+            if stream is self._serving and not stream.is_live:
+                self._hand_back(stream, has_finished=False)
+            elif stream is self._serving and self._due.can_replay_after(stream):
                 self._due.leave(stream)
                 stream.rewind(lambda: self._feed.serve(stream))
             elif stream in self._backups.streams:
@@ -157,8 +187,12 @@ class Failover:
                 return
             if fresh.type == _FINAL:
                 self._on_final(stream, text_of(fresh), place)
+            elif not stream.is_live:
+                self._due.last_progress = self._loop.time()
             elif self._due.note_event(stream, fresh):
                 self._changed.set()
+        if isinstance(event, EmptyAnswer) and not wants_empty_answers.get(self._outer):
+            return
         if stream is self._serving and fresh:
             self._outer._fallback_adapter._active_instance = stream.provider
             self._outer._event_ch.send_nowait(fresh)
@@ -168,11 +202,10 @@ class Failover:
         racing = (self._serving, *self._backups.streams)
         if losers := [other.provider for other in racing if other and other is not stream]:
             health.count_race(winner, losers)
-        if stream is not self._serving:
-            upstream_logger.warning("%s was late, switching to %s", losers[0].label, winner.label)
-            for loser in losers:
-                health.reporter(loser, probe=False).lost()
-            self._promote(stream)
+        if self._serving and stream is not self._serving:
+            self._note_win(stream, self._serving, losers)
+        elif stream.is_live:
+            self._due.has_just_lost = False
         self._backups.dismiss_all()
         if text:
             stream.repeats = Repeats()
@@ -180,6 +213,24 @@ class Failover:
             health.reporter(winner, probe=False).won()
             health.announce(winner, True)
         self._due.note_final(text, place, read)
+        if not stream.is_live:
+            self._changed.set()
+
+    def _note_win(self, stream: ProviderStream, late: ProviderStream, losers: list[Any]) -> None:
+        health, due, winner = self._health, self._due, stream.provider
+        upstream_logger.warning("%s was late, and %s answered", late.provider.label, winner.label)
+        if winner is late.provider:  # on its new connection
+            self._promote(stream)
+            return
+        for loser in losers:
+            health.reporter(loser, probe=False).lost()
+        if stream.is_live:  # since the other had stopped reading
+            health.reporter(late.provider, probe=False).failed()
+        due.has_just_lost = True  # so later utterances may be late already
+        self._backups.send(stream, late, due.overdue(late, self._loop.time()))
+        has_all = due.buffer.input_ended and stream.sent_until >= due.buffer.end - ROUNDING
+        self._promote(stream, stands_in=not (stream.is_live or has_all))
+        due.has_just_lost = health.available(late.provider)
 
     def _on_end(self, stream: ProviderStream, error: Exception | None) -> None:
         self._changed.set()
@@ -187,6 +238,8 @@ class Failover:
             error = _EndedEarly("its stream ended before the audio did")
         if stream is not self._serving:
             self._backups.dismiss(stream)
+        elif error is None and not stream.is_live:
+            self._hand_back(stream, has_finished=True)
         elif error is None:
             self._is_finished = True
         else:

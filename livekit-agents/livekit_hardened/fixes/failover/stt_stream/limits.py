@@ -12,6 +12,8 @@ SPEECH_TAIL = 0.5
 SHORT_PAUSE = 2.0
 # A sound shorter than this may be a cough.
 SHORT_SOUND = 1.2
+# So many short sounds, with a pause for a reply after each, are a caller who keeps trying.
+TRIES = 3
 # A healthy provider needs less silence, or time, than this to give a final transcript.
 FINAL_TAKES = 3.0
 # How long an STT that decides turns waits, if its options do not say. Cartesia's default is 5.6 s.
@@ -26,6 +28,8 @@ FIRST_REDIAL, LAST_REDIAL = 1.0, 30.0
 PROBE_LIFE = 30.0
 
 # The rest are in multiples of the adapter's `attempt_timeout`.
+# With no delay set, a provider that has just lost a race is late after this long.
+AFTER_A_LOSS = 0.5
 # A backup has this long to find words in what it was asked about.
 SECOND_OPINION = 2
 # A sound that got no words, and that nothing has followed for this long, was noise.

@@ -12,7 +12,8 @@ from livekit.agents.vad import VADEvent
 
 from ....settings import logger
 from . import limits
-from .provider_stream import ProviderStream, is_batch, needs_flush
+from .batch import is_batch
+from .provider_stream import ProviderStream, needs_flush
 from .repeats import text_of
 from .replay_buffer import ROUNDING, ReplayBuffer, Span, length_of
 from .turn_limit import turn_limit
@@ -25,7 +26,8 @@ class OutputDue:
     def __init__(self, outer: RecognizeStream, timeout: float, delay: float | None) -> None:
         self._outer, self._clock = outer, asyncio.get_running_loop().time
         self.timeout = timeout if timeout > 0 else math.inf
-        self.delay, self._is_delay_set = self.timeout if delay is None else delay, delay is not None
+        self._set_delay = delay
+        self.has_just_lost = False
         self.buffer, self.speech = ReplayBuffer(), Untranscribed(self.timeout)
         self.stt_ends_turns = False
         self.on_utterance_end: Callable[[], None] | None = None
@@ -96,6 +98,8 @@ class OutputDue:
     def follow(self, serving: ProviderStream) -> None:
         """This connection serves now, and has just been given the replay."""
         self._serving, self.speech.replayed_until = serving, self.buffer.end
+        if not (serving.is_live or self.speech.has_vad):  # any of the rest may be speech
+            self._read = serving.read_until()
 
     def leave(self, stream: ProviderStream) -> None:
         if stream is self._serving:
@@ -133,6 +137,11 @@ class OutputDue:
     # What is late
 
     @property
+    def delay(self) -> float:
+        usual = self.timeout * (limits.AFTER_A_LOSS if self.has_just_lost else 1)
+        return usual if self._set_delay is None else self._set_delay
+
+    @property
     def has_interim_words(self) -> bool:
         return self.speech.interim_from < math.inf
 
@@ -154,7 +163,7 @@ class OutputDue:
             since = max(u.waiting_since, self.last_progress)
             if needs_flush(self._outer):
                 since = max(since, u.flushed_at)
-            if self.buffer.input_ended and not self._is_delay_set:
+            if self.buffer.input_ended and self._set_delay is None:
                 since = max(since, self._plays_until)
             by_design = limit - (u.closed - u.end)
             deadlines[u] = since + max(self.delay, by_design + min(self.delay, limits.FINAL_TAKES))
@@ -170,12 +179,10 @@ class OutputDue:
         """Only short sounds, and not the repeated tries of a caller who hears silence."""
         speech = self.speech
         sounds = [u for u in speech.utterances if speech.last_final < u.end <= overdue[-1].end]
-        gaps = (u.end - earlier.end for earlier, u in pairwise(sounds) if not u.is_over_agent)
-        return not (
-            self.has_interim_words
-            or any(u.end - u.start > limits.SHORT_SOUND for u in (*sounds, *overdue))
-            or any(gap < limits.NOISE * self.timeout for gap in gaps)
-        )
+        longest = max((u.end - max(u.start, speech.last_final) for u in sounds), default=0.0)
+        pauses = (u.start - earlier.end for earlier, u in pairwise(sounds) if not u.is_over_agent)
+        tries = 1 + sum(limits.SHORT_PAUSE < p < limits.NOISE * self.timeout for p in pauses)
+        return not self.has_interim_words and longest <= limits.SHORT_SOUND and tries < limits.TRIES
 
     def can_replay_after(self, serving: ProviderStream, overdue: Sequence[Utterance] = ()) -> bool:
         """A backup that had only the end of the audio would replace all of its words."""

@@ -12,23 +12,21 @@ from typing import Any
 
 from livekit import rtc
 from livekit.agents.metrics.base import Metadata, STTMetrics
-from livekit.agents.stt import STT, RecognizeStream, SpeechEvent, SpeechEventType, StreamAdapter
+from livekit.agents.stt import STT, RecognizeStream, SpeechEvent, SpeechEventType
 from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
+from livekit.agents.stt.stream_adapter import StreamAdapterWrapper
 from livekit.agents.utils import aio, is_given
 
 from ....patching import Patch
 from ....providers.background import spawn
 from ....seams import upstream_is_at_least
 from ....settings import logger
+from .batch import is_batch, report_empty_answers
 from .repeats import Repeats, text_of
 from .replay_buffer import ROUNDING, Flush, ReplayBuffer, Span, length_of
 
 OnEvent = Callable[["ProviderStream", SpeechEvent], None]
 OnEnd = Callable[["ProviderStream", Exception | None], None]
-
-
-def is_batch(provider: STT[Any]) -> bool:
-    return isinstance(provider, StreamAdapter)
 
 
 def needs_flush(stream: RecognizeStream) -> bool:
@@ -60,12 +58,13 @@ class ProviderStream:
         self.opened_at = self.read_at = self._clock()
         self._backlog = 0
         self._start_connection()
+        report_empty_answers(stream)
         self.reader = spawn(self._read(on_event, on_end), f"reader of {provider.label}")
 
     def _start_connection(self) -> None:
         self.repeats = Repeats()
         self.held: deque[SpeechEvent] = deque(maxlen=8)
-        """A backup's latest events, which are passed on if it takes over."""
+        """A backup's latest events, which are passed on if it finds new words."""
         self.is_live = self.had_replay = False
         self.sent_until = self._sent = self._billed = 0.0
         # For each stretch of audio: the seconds sent before it, and its position in the buffer.
@@ -264,6 +263,7 @@ def plan(patch: Patch) -> None:
     patch.require(RecognizeStream, "_resampler", "_start_time", "start_time_offset")
     patch.uses(RecognizeStream, "_main_task", "_run")
     patch.uses(RecognizeStream, "push_frame", "send_nowait", "_resampler")
+    patch.uses(StreamAdapterWrapper, "_run", "_wrapped_stt", "recognize")
     patch.require(aio.Chan, "_queue")
     patch.uses(aio.Chan, "send_nowait", "_queue")
     if upstream_is_at_least("1.9.0"):

@@ -80,16 +80,24 @@ class Untranscribed:
         """`place` is where its timestamps put it, and `read` how far the provider had read."""
         self.last_final, self.interim_from = read, math.inf
         if place and self._is_plausible(place, read):
-            self._settle(min(place[1], read))
+            self.settle(min(place[1], read))
         elif not (self.has_vad or self.utterances):
-            self._settle(read)
+            self.settle(read)
         else:
             self._finals.append(_UntimedFinal(read, text))
             # A provider is at most a timeout behind, unless it is working through older speech.
             behind = read - self._timeout
             has_spoken_since = all(u.closed >= behind for u in self.utterances[-1:])
             if self.replayed_until < behind and has_spoken_since:
-                self._settle(behind)
+                self.settle(behind)
+
+    def has_answered(self, until: float) -> bool:
+        answers, asked = self._answers(), (u for u in self.utterances if u.closed <= until)
+        return all(u in answers or u.could_end_with(self.settled) for u in asked)
+
+    def settle(self, position: float) -> None:
+        self.settled = max(self.settled, position)
+        self._forget_before(self.settled)
 
     def spans(self, read: float, now: float) -> list[Span]:
         """What to replay, in order, after a provider that has read as far as `read`."""
@@ -151,11 +159,7 @@ class Untranscribed:
         position = self._finals[-1].position
         if position <= quiet_until + ROUNDING and len(self._answers()) == len(self.utterances):
             self.utterances.clear()
-            self._settle(position)
-
-    def _settle(self, position: float) -> None:
-        self.settled = max(self.settled, position)
-        self._forget_before(self.settled)
+            self.settle(position)
 
     def _forget_before(self, position: float) -> None:
         for utterance, final in self._answers().items():
