@@ -50,6 +50,23 @@ async def test_a_probe_that_never_answers_is_followed_by_another(faults, rig, fa
     assert rig.changes == [DOWN, UP]
 
 
+@regression
+async def test_a_silent_provider_has_two_probes_at_most_and_aclose_ends_both(faults):
+    rig = Rig(faults, "llm", "request")
+
+    async def fail():
+        faults.hang(rig.primary)
+        raise RuntimeError("down")
+
+    faults.call(rig.primary, fail)
+    for _ in range(5):
+        assert await rig.request()
+        await settle(rig.timeout + 1)
+    assert (faults.visits(rig.primary), faults.still_open) == (6, ["primary"] * 2)
+    await ends_within(0.1, rig.adapter.aclose())
+    assert faults.still_open == []
+
+
 @pytest.mark.skipif(before("1.6.9"), reason="stock has one slot, so never two probes")
 @regression
 async def test_two_probes_announce_one_recovery(faults):

@@ -1,9 +1,12 @@
 """LLMs and TTSs that are healthy, but slow or not repeatable: the race must do them no harm."""
 
+import asyncio
+import contextlib
 import logging
 
 import pytest
-from livekit.agents import Agent, APIStatusError, function_tool, llm, stt, tts
+from livekit import rtc
+from livekit.agents import Agent, APIError, APIStatusError, function_tool, llm, stt, tts
 from livekit.plugins import faults as fakes
 
 from failover.rigs import REQUESTS, Rig, model
@@ -29,6 +32,14 @@ async def answer(adapter, **options):
 
 def requests(faults, *names):
     return [faults.visits(f"{name}.request") for name in names]
+
+
+def fail_and_then_take(faults, point, seconds):
+    async def fail():
+        faults.delay(point, seconds)
+        raise RuntimeError("down")
+
+    return fail
 
 
 # What is not repeatable
@@ -69,6 +80,45 @@ async def test_an_unknown_backup_is_asked_only_when_stock_would_ask_it(faults, m
     faults.fail("a.request")
     assert await answer(adapter) == "All right then."
     assert requests(faults, "b") == [1]
+
+
+async def test_no_timeout_of_ours_brings_an_unknown_backup_in(faults):
+    adapter = llm.FallbackAdapter([model(faults, "a"), Graph(faults, name="graph")])
+    faults.delay("a.request", 65)
+    assert (await answer(adapter), requests(faults, "graph")) == ("I am a.", [0])
+
+
+@pytest.mark.parametrize("when", ["in that request", "in the next"])
+async def test_nor_does_the_refusal_of_an_extra_request(faults, when):
+    async def be_slow():
+        await settle(7)
+        if when == "in that request":
+            raise RuntimeError("down")
+
+    async def refuse_while_the_first_is_working():
+        if now() < 6:
+            raise APIStatusError("too many requests", status_code=429)
+
+    adapter = llm.FallbackAdapter([*(model(faults, n) for n in "ab"), Graph(faults, name="graph")])
+    faults.call("a.request", be_slow, times=1)
+    faults.call("b.request", refuse_while_the_first_is_working)
+    await answer(adapter)
+    faults.fail("a.request")
+    assert (await answer(adapter), requests(faults, "graph")) == ("I am b.", [0])
+
+
+async def test_an_unknown_backup_that_serves_while_all_are_down_is_not_preferred(faults):
+    adapter = llm.FallbackAdapter([model(faults, "a"), Graph(faults, name="graph")])
+    faults.fail("a.request")
+    faults.fail("graph.request")
+    with pytest.raises(APIError):
+        await answer(adapter)
+    await settle()
+    faults.recover("graph.request")
+    assert await answer(adapter) == "All right then."
+    await settle()
+    faults.recover()
+    assert await answer(adapter) == "I am a."
 
 
 async def test_an_unknown_model_gets_stocks_probes(faults):
@@ -112,6 +162,18 @@ async def test_a_voice_that_may_be_local_is_not_given_one_request_twice_at_once(
     faults.delay("tts.synthesize", 15)
     assert await speak(adapter, "synthesize", "one two") == pytest.approx(0.2, abs=0.03)
     assert faults.visits("tts.synthesize") == 1
+
+
+async def test_nor_a_second_probe(faults):
+    class Local(fakes.TTS):
+        pass
+
+    adapter = tts.FallbackAdapter([Local(faults), fakes.TTS(faults, name="b")], max_retry_per_tts=0)
+    faults.call("tts.synthesize", fail_and_then_take(faults, "tts.synthesize", 14))
+    for _ in range(2):
+        await speak(adapter, "synthesize", "one two")
+        await settle(11)
+    assert faults.visits("tts.synthesize") == 2
 
 
 # Output that has begun
@@ -159,7 +221,58 @@ async def test_a_replacement_that_is_not_ready_cuts_nothing(faults):
     assert faults.still_open == []
 
 
+@pytest.mark.parametrize("seconds", [6, 100])
+async def test_a_pause_after_a_tool_call_does_not_have_it_made_again(faults, seconds):
+    script = [[fakes.ToolCall("pay"), fakes.ToolCall("check")]]
+    models = [model(faults, name, lambda _: asyncio.sleep(0, script[0])) for name in "ab"]
+    adapter, calls = llm.FallbackAdapter(models, retry_on_chunk_sent=True), []
+    faults.delay("a.chunk", seconds, times=1)
+    with contextlib.suppress(APIError):
+        async with adapter.chat(chat_ctx=llm.ChatContext.empty()) as stream:
+            async for chunk in stream:
+                calls += [call.name for call in chunk.delta.tool_calls]
+    assert (calls.count("pay"), requests(faults, "b"), faults.unvisited) == (1, [0], [])
+
+
 # Slow is not down
+
+
+async def test_a_model_that_is_receiving_is_never_given_up_on(faults):
+    async def reason():
+        for _ in range(200):
+            await settle(0.5)
+
+    faults.call("a.request", reason)
+    assert await answer(llm.FallbackAdapter([model(faults, "a")])) == "I am a."
+
+
+async def test_nor_one_that_sends_empty_chunks_from_another_task(faults):
+    provider, streams = fakes.LLM(faults), []
+
+    async def reason():
+        for _ in range(100):
+            await settle(1)
+            streams[0]._event_ch.send_nowait(llm.ChatChunk(id="r", delta={"role": "assistant"}))
+
+    def chat(**options):
+        streams.append(fakes.LLM.chat(provider, **options))
+        return streams[0]
+
+    provider.chat = chat
+    faults.call("llm.request", lambda: asyncio.gather(reason()))
+    assert await answer(llm.FallbackAdapter([provider])) == "All right then."
+
+
+async def test_a_caller_who_dictates_in_pieces_does_not_cost_a_model_the_later_turns(faults):
+    adapter = llm.FallbackAdapter([model(faults, name) for name in "ab"])
+    changes = availability(adapter, "llm")
+    faults.delay("a.request", 2)
+    faults.delay("b.request", 0.6)
+    for _ in range(4):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(answer(adapter), 1.5)
+    await answer(adapter)
+    assert ([await answer(adapter) for _ in range(4)], changes) == (["I am a."] * 4, [])
 
 
 @pytest.mark.parametrize("rig", REQUESTS, ids="-".join)
@@ -173,15 +286,14 @@ async def test_one_lost_race_is_no_failure_however_slow_the_loser(faults, rig):
 
 
 @pytest.mark.parametrize("rig", REQUESTS, ids="-".join)
-async def test_a_provider_that_is_slower_than_its_timeout_still_recovers(faults, rig):
-    async def fail_and_then_be_slow():
-        faults.delay(rig.primary, rig.timeout + 3)
-        raise RuntimeError("down")
-
+@pytest.mark.parametrize("turns", [2, 6])
+async def test_a_provider_that_is_slower_than_the_turns_still_recovers(faults, rig, turns):
     rig = Rig(faults, *rig)
-    faults.call(rig.primary, fail_and_then_be_slow)
-    assert await rig.request()
-    await settle(rig.timeout + 4)
+    turn = rig.timeout + 2
+    faults.call(rig.primary, fail_and_then_take(faults, rig.primary, turns * turn - 1))
+    for _ in range(turns):
+        assert await rig.request()
+        await settle(turn)
     assert rig.changes == [("primary", False), ("primary", True)]
 
 
@@ -207,7 +319,9 @@ async def look_up(by: str):
 
 
 @pytest.mark.parametrize(
-    ("delay", "thinks_for"), [(None, [8]), (1, [1.5]), (1, [0, 1.5, 0, 4])], ids=str
+    ("delay", "thinks_for"),
+    [(None, [8]), (1, [1.5]), (1, [0, 1.5, 0, 8]), (None, [0, 25])],
+    ids=str,
 )
 async def test_a_tool_chain_stays_with_the_model_that_began_it(faults, delay, thinks_for):
     refusals = []
@@ -227,7 +341,7 @@ async def test_a_tool_chain_stays_with_the_model_that_began_it(faults, delay, th
 
 async def test_a_model_that_refuses_anothers_tool_chain_is_not_marked_down(faults):
     adapter = llm.FallbackAdapter([fussy(faults, name, []) for name in "ab"])
-    changes, seconds = availability(adapter, "llm"), iter([0, 8])
+    changes, seconds = availability(adapter, "llm"), iter([0, 35])
     faults.call("a.request", lambda: settle(next(seconds)))
     async with fakes.offline_session(faults, llm=adapter, stt=None) as session:
         await session.start(Agent(instructions="", tools=[look_up]))
@@ -250,16 +364,24 @@ async def test_a_backup_that_is_down_is_sent_nothing_while_the_primary_serves(fa
     assert faults.visits(rig.backup) == visits
 
 
-async def test_words_that_only_a_non_streaming_backup_finds_in_a_short_sound_wait(faults):
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_words_that_only_a_non_streaming_backup_finds_in_a_short_sound_wait(
+    faults, is_nested
+):
     class Whisper(fakes.STT):
         async def _recognize_impl(self, buffer, **options):
             return await super()._recognize_impl(fakes.speech("Thank you."), **options)
 
     ears = [fakes.STT(faults), Whisper(faults, name="whisper", streaming=False)]
+    if is_nested:
+        ears[1] = stt.FallbackAdapter(ears[1:], vad=fakes.VAD(faults))
     adapter = stt.FallbackAdapter(ears, vad=fakes.VAD(faults))
     set_hedge_delay(adapter, 1)
     faults.delay("stt.recognize", 3)
-    assert (await adapter.recognize(fakes.speech(""))).alternatives[0].text == ""
+    cough = fakes.speech("")
+    padding = rtc.AudioFrame.create(cough.sample_rate, 1, cough.sample_rate // 2)  # as a VAD adds
+    heard = await adapter.recognize([padding, cough, padding])
+    assert heard.alternatives[0].text == ""
 
 
 # Metrics

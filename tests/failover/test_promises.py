@@ -76,10 +76,9 @@ async def test_a_sessions_tts_timeout_is_that_of_its_connect_options(faults):
         assert now() == pytest.approx(3, abs=0.1)
 
 
-@pytest.mark.parametrize("stall", [lambda: settle(1000), keep_receiving])
-async def test_twelve_timeouts_of_nothing_end_an_answer(faults, stall):
+async def test_twelve_timeouts_of_nothing_end_an_answer(faults):
     rig = Rig(faults, "llm", "request")
-    faults.call("primary.chunk", stall, times=1)
+    faults.delay("primary.chunk", 1000, times=1)
     with pytest.raises(APIError):
         await rig.request()
     assert 0 <= now() - 12 * rig.timeout <= 0.5

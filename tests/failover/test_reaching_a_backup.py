@@ -83,6 +83,31 @@ async def test_a_caller_who_keeps_saying_hello_is_answered(faults, kind):
         assert speaker.played > 0
 
 
+@regression
+async def test_and_so_is_one_whose_model_is_silent_only_after_its_tool_calls(faults):
+    @function_tool
+    async def look_up():
+        """Look it up."""
+        return "found"
+
+    async def reply(chat_ctx, seconds=0):
+        if chat_ctx.items[-1].type != "function_call_output":
+            return fakes.ToolCall("look_up")
+        await settle(seconds)
+        return "Found it."
+
+    models = [model(faults, "a", lambda ctx: reply(ctx, 1000)), model(faults, "b", reply)]
+    async with fakes.offline_session(faults, llm=llm.FallbackAdapter(models), stt=None) as session:
+        speaker = session.output.audio
+        await session.start(Agent(instructions="", tools=[look_up]))
+        for _ in range(4):
+            assert speaker.played == 0
+            await session.interrupt()
+            session.generate_reply(user_input="hello?")
+            await settle(9)
+        assert speaker.played > 0
+
+
 async def test_an_answer_wipes_out_earlier_silence(faults, rig):
     for _ in range(3):
         faults.delay(rig.primary, 0.9 * rig.timeout)
@@ -197,7 +222,56 @@ async def test_a_reply_that_is_cut_short_is_marked_as_interrupted(faults, stream
             await (session.say("One two three.") if how == "say" else session.generate_reply())
             faults.recover()
     assert [item.interrupted for item in marks if item.type == "message"] == [True, False]
-    assert [event.error.recoverable for event in errors] == [False]
+    assert [event.error.recoverable for event in errors] == [True]
+
+
+def last_words(faults, ends_segment):
+    """A voice whose socket drops after two words. Its plugin ends the segment as given."""
+
+    async def speak(path, text, emitter):
+        emitter.initialize(
+            request_id="r", sample_rate=24000, num_channels=1, mime_type="audio/pcm", stream=True
+        )
+        emitter.start_segment(segment_id="s")
+        emitter.push(b"\1\0" * 4800)
+        if ends_segment == "when it is told so":
+            emitter.end_segment()
+        try:
+            await die_after()
+        finally:
+            if ends_segment == "as it cleans up":
+                emitter.end_segment()
+                await settle(0.1)
+
+    voice = fakes.TTS(faults)
+    voice._speak = speak
+    return voice
+
+
+@pytest.mark.parametrize(
+    ("ends_segment", "is_cut"),
+    [("when it is told so", False), pytest.param("as it cleans up", True, marks=regression)],
+)
+async def test_a_reply_whose_segment_was_complete_is_not_cut(faults, ends_segment, is_cut):
+    adapter = tts.FallbackAdapter([last_words(faults, ends_segment), fakes.TTS(faults, name="b")])
+    async with fakes.offline_session(faults, tts=adapter) as session:
+        errors = events(session, "error")
+        await session.start(Agent(instructions=""))
+        await session.say("One two.")
+    assert (session.history.items[-1].interrupted, len(errors)) == (is_cut, is_cut)
+
+
+@pytest.mark.parametrize("where", ["in a reply", "outside one"])
+async def test_a_voice_that_drops_once_does_not_make_an_error_handler_hang_up(faults, where):
+    rig = Rig(faults, "tts", "stream")
+    faults.call("primary.frame", die_after, times=1)
+    async with fakes.offline_session(faults, tts=rig.adapter) as session:
+        errors = events(session, "error")
+        await session.start(Agent(instructions=""))
+        speech = session.say("One two.") if where == "in a reply" else rig.request()
+        with contextlib.suppress(APIError):
+            await speech
+    assert (rig.changes[0], all(e.error.recoverable for e in errors)) == (("primary", False), True)
 
 
 @pytest.mark.parametrize("point", ["frame", "disconnect"])
@@ -259,4 +333,4 @@ async def test_a_providers_error_is_in_no_message_of_ours(faults, rig, where, ca
         await settle()
     assert [log.getMessage() for log in our_logs(caplog, 0) if "4111" in log.getMessage()] == []
     if rig.kind == "tts":  # an LLM's own error is passed on, as on stock
-        assert [event for event in errors if "4111" in event.error.message] == []
+        assert [event for event in errors if "4111" in f"{event.error} {event!r}"] == []

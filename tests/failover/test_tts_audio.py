@@ -73,7 +73,7 @@ async def test_a_failure_in_mid_reply_is_an_error_after_all_the_audio(faults, pa
     request = asyncio.gather(audio_of(rig.adapter, path, "a b c", heard), return_exceptions=True)
     [outcome] = await ends_within(121, request)
     assert isinstance(outcome, APIConnectionError)
-    assert [error.recoverable for error in errors] == [False]
+    assert [error.recoverable for error in errors] == [True]
     assert 0.1 < sum(seconds_per_request(heard)) < 0.32
     assert (rig.changes[0], faults.visits(rig.backup)) == (("primary", False), 0)
 

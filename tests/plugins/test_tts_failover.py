@@ -52,7 +52,7 @@ async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
         voices = await call.ask()
         await struck(call.tts.primary)
         assert list(voices) == ["primary"]
-        assert [event.error.recoverable for event in call.errors] == [False]
+        assert [event.error.recoverable for event in call.errors] == [True]
         assert await call.ask() == BACKUP
         await call.hang_up()
         assert call.transcript() == exchange() * 2

@@ -65,5 +65,5 @@ async def test_a_drop_in_mid_reply_is_recorded_as_an_interruption(plugin):
         await call.ask()
         await struck(call.tts.primary)
         assert list(call.speaker.voices()) == ["primary"]
-        assert [event.error.recoverable for event in call.errors] == [False]
+        assert [event.error.recoverable for event in call.errors] == [True]
         assert call.session.history.items[-1].interrupted

@@ -46,7 +46,11 @@ class Attempt:
         on_news: Callable[[], None] = lambda: None,
     ) -> None:
         self.request, self.provider, self.is_probe = request, provider, is_probe
-        self.reporter = request.health.reporter(provider, probe=is_probe)
+        self.is_chain_step = request.in_tool_chain and provider is request.order()[0]
+        """It goes on from its own provider's tool call."""
+        self.reporter = request.health.reporter(
+            provider, probe=is_probe, chain_step=self.is_chain_step
+        )
         self.name = f"{provider.label} request"
         self.stream: Any = None
         """The provider's own, once it is open."""
@@ -60,6 +64,8 @@ class Attempt:
         self.is_closing = False
         self.is_complete = False
         """Its output was read to the end, so an error can only be that of its close."""
+        self.is_extra = False
+        """It was asked while another was running."""
         self.is_raced = is_probe
         """Stock would not have made it, or not have cancelled it. So its metrics are our doing."""
         self.due = OutputDue.CERTAINLY
@@ -79,6 +85,10 @@ class Attempt:
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
         self.on_news()
+
+    def hold(self, output: Any) -> None:
+        self.held.append(output)
+        self._received_at = self._now()
 
     def note_output(self) -> None:
         self.due_since = self.certain_since = self._now()
@@ -111,14 +121,18 @@ class Attempt:
     @property
     def silence(self) -> float:
         """For how long output has been due, with nothing arriving."""
-        return self._now() - max(self.due_since, self._received_at)
+        return self._now() - self.silent_since
+
+    @property
+    def silent_since(self) -> float:
+        return max(self.due_since, self._received_at)
 
     def times_out_at(self, timeout: float) -> float:
         """The timeout starts again whenever it is seen to receive, up to a limit."""
         if self.is_retrying:  # that is no sign of an answer
             return self.due_since + timeout
         latest = self.due_since + limits.RECEIVING_TIMEOUTS * self.request.timeout
-        return min(max(self.due_since, self._received_at) + timeout, latest)
+        return min(self.silent_since + timeout, latest)
 
     def _plugin_task(self) -> Task:
         fields = vars(self.stream) if self.stream is not None else {}

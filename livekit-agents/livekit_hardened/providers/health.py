@@ -45,6 +45,8 @@ class _Record:
     """Races in a row in which it was overtaken."""
     silence: float = 0.0
     """Seconds for which interrupted requests have waited for it, since it last answered."""
+    chain_silence: float = 0.0
+    """The same for the steps that follow its tool calls, since it last answered one of those."""
     trailed_off: float = 0.0
     """The same in mid-output, in timeouts, since it last finished an answer."""
 
@@ -56,9 +58,12 @@ class HealthReporter:
     recovery.
     """
 
-    def __init__(self, health: Health, provider: Any, record: _Record, *, probe: bool) -> None:
+    def __init__(
+        self, health: Health, provider: Any, record: _Record, *, probe: bool, chain_step: bool
+    ) -> None:
         self.provider, self._health, self._record, self._probe = provider, health, record, probe
         self._failures, self._recoveries = record.failures, record.recoveries
+        self._is_chain_step = chain_step
 
     def served(self) -> None:
         if self._record.failures == self._failures and not (self._probe and self._health.closed):
@@ -87,13 +92,18 @@ class HealthReporter:
 
     @property
     def earlier_silence(self) -> float:
-        return self._record.silence
+        return self._record.chain_silence if self._is_chain_step else self._record.silence
 
-    def answered(self) -> None:
+    def end_silence(self) -> None:
         self._record.silence = 0.0
+        if self._is_chain_step:
+            self._record.chain_silence = 0.0
 
     def interrupted(self, silence: float) -> None:
-        self._record.silence += silence
+        if self._is_chain_step:
+            self._record.chain_silence += silence
+        else:
+            self._record.silence += silence
 
     def trailed_off(self, timeouts: float) -> None:
         """It was interrupted in a silence in mid-output. Its first word would win every race."""
@@ -114,6 +124,7 @@ class Health:
         self.kind = kind.event_name.partition("_")[0]
         self._records = [_Record() for _ in self.providers]
         self._probe_fields: set[str] = set()
+        self._set_aside: dict[tuple[int, str], Task] = {}
 
     def available(self, provider: Any) -> bool:
         return bool(self.status(provider).available)
@@ -135,8 +146,10 @@ class Health:
                 logger.info("%s is available again", provider.label)
             self.adapter.emit(self._kind.event_name, self._kind.event(provider, available))
 
-    def reporter(self, provider: Any, *, probe: bool) -> HealthReporter:
-        return HealthReporter(self, provider, self._record(provider), probe=probe)
+    def reporter(self, provider: Any, *, probe: bool, chain_step: bool = False) -> HealthReporter:
+        return HealthReporter(
+            self, provider, self._record(provider), probe=probe, chain_step=chain_step
+        )
 
     def count_race(self, winner: Any, losers: Sequence[Any]) -> None:
         for result, providers in (("won", [winner]), ("lost", losers)):
@@ -173,6 +186,18 @@ class Health:
         self.adopt_probe(provider, field)
         return task
 
+    def make_way(self, provider: Any, field: str) -> None:
+        """Free this field for a new probe. The oldest goes on, since it may be only slow."""
+        status, key = self.status(provider), (id(provider), field)
+        probe = getattr(status, field)
+        setattr(status, field, None)
+        if key in self._set_aside:
+            probe.cancel()
+            self.background.finish_in_background(probe, f"probe of {provider.label}")
+        else:
+            self._set_aside[key] = probe
+            probe.add_done_callback(lambda _: self._set_aside.pop(key))
+
     def probe_as_stock(self, provider: Any, field: str, start: Callable[[], object]) -> None:
         """Let upstream `start` its own probe, which it keeps in this field."""
         if self.may_probe(provider, field):
@@ -189,6 +214,8 @@ class Health:
 
     async def aclose(self) -> None:
         self.closed = True
+        for task in self._set_aside.values():
+            task.cancel()
         for status in self.adapter._status:
             for field in self._probe_fields:
                 if probe := getattr(status, field, None):

@@ -17,7 +17,9 @@ LEAST_WAIT = 1.0
 # An LLM plugin yields nothing while a model reasons or spells out a tool call. As long as a
 # connection is receiving, it gets this many timeouts before the next provider is asked.
 RECEIVING_TIMEOUTS = 6
-# A repeatable request with no output for this many timeouts fails. Stock would wait for ever.
+# A step of a tool chain stays with its model until that has been silent for this many timeouts.
+CHAIN_TIMEOUTS = 6
+# A repeatable request that receives nothing for this many timeouts fails. Stock waits for ever.
 LAST_TIMEOUT = 12
 # A provider that is overtaken this many times in a row is marked down.
 LOSSES = 3

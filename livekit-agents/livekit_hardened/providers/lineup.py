@@ -24,9 +24,15 @@ class Lineup:
     def note_asked(self, place: int, attempt: Attempt) -> None:
         self._latest[place] = attempt
 
+    def counts(self, failure: Attempt) -> bool:
+        """A request that stock would not have made must not bring an unknown model's turn."""
+        return self.is_all_repeatable or failure.has_led or not failure.is_extra
+
     def next_alone(self) -> int | None:
         """With nobody running: stock's choice, or else one that may have recovered unseen."""
-        places = [place for place, failure in self._candidates(()) if failure is None]
+        places = [
+            p for p, failure in self._candidates(()) if not (failure and self.counts(failure))
+        ]
         as_stock = [p for p in places if self._all_down or self._health.available(self.order[p])]
         return next(iter(as_stock or [p for p in places if self._may_race(p)]), None)
 

@@ -14,8 +14,9 @@ from .request import OutputDue, Request
 
 
 class Patience:
-    def __init__(self, request: Request[Any]) -> None:
+    def __init__(self, request: Request[Any], *, may_give_up: bool) -> None:
         self._request, self._loop = request, asyncio.get_running_loop()
+        self._may_give_up = may_give_up
         self.delay = hedge_delay(request.health.adapter)
         self._news = self._loop.create_future()
 
@@ -53,17 +54,20 @@ class Patience:
         if attempt.due < OutputDue.LIKELY or delay == math.inf:
             return math.inf
         timeout = max(request.timeout, delay or 0)
+        if attempt.is_chain_step and not attempt.is_retrying:
+            timeout = max(limits.CHAIN_TIMEOUTS * request.timeout, timeout)
+            return attempt.silent_since + _less_earlier_silence(timeout, attempt)
         if attempt.has_led:
             return attempt.times_out_at(timeout)
-        if delay is None or request.in_tool_chain:
+        if delay is None:
             return attempt.times_out_at(_less_earlier_silence(timeout, attempt))
         return attempt.due_since + _less_earlier_silence(max(delay, limits.TEXT_CHECK), attempt)
 
     def _hopeless_at(self, attempt: Attempt) -> float:
-        is_timed = attempt.due is OutputDue.CERTAINLY and self._request.may_race(attempt.provider)
-        if not is_timed or attempt.task.done():
+        if not self._may_give_up or attempt.due is not OutputDue.CERTAINLY or attempt.task.done():
             return math.inf
-        return attempt.certain_since + limits.LAST_TIMEOUT * self._request.timeout
+        since = max(attempt.certain_since, attempt.silent_since)
+        return since + limits.LAST_TIMEOUT * self._request.timeout
 
     def _until_next_look(self, running: Collection[Attempt]) -> float:
         now, overdue_at = self._loop.time(), max(map(self._overdue_at, running))

@@ -15,12 +15,11 @@ _attempt = Slot[Attempt]("probe")
 
 
 def start_probe(request: Request[Any], provider: Any) -> None:
-    """A provider has one at a time. One that has been silent for a timeout makes way."""
+    """One that has been silent for a timeout makes way, if its provider may be asked twice."""
     health, field = request.health, request.probe_field
-    last = _attempt.get(getattr(status := health.status(provider), field, None))
-    if last is not None and last.silence >= request.timeout:
-        setattr(status, field, None)
-        _cancel(last)
+    last = _attempt.get(getattr(health.status(provider), field, None))
+    if last is not None and last.silence >= request.timeout and request.may_ask_twice(provider):
+        health.make_way(provider, field)
     health.probe(provider, field, lambda: _probe(Attempt(request, provider, is_probe=True)))
 
 
@@ -39,7 +38,7 @@ async def _probe(attempt: Attempt) -> None:
         timer.cancel()
         _attempt.clear(attempt.task)
     if has_content:
-        attempt.reporter.answered()
+        attempt.reporter.end_silence()
         attempt.reporter.served()
 
 

@@ -28,7 +28,9 @@ from .request import Request
 class Race:
     def __init__(self, request: Request[Any]) -> None:
         self._request, self._health = request, request.health
-        self._lineup, self._patience = Lineup(request), Patience(request)
+        self._lineup = Lineup(request)
+        # Otherwise a timeout of ours could send this request, or the next, to an unknown model.
+        self._patience = Patience(request, may_give_up=self._lineup.is_all_repeatable)
         self._running: list[Attempt] = []
         """In the order in which they were asked."""
         self._leader: Attempt | None = None
@@ -63,7 +65,7 @@ class Race:
         self._ask(place)
 
     def _ask_one_more(self) -> None:
-        if self._leader and not self._request.may_start_over():
+        if self._leader and (self._request.has_called_tool or not self._request.may_start_over()):
             return
         if (place := self._lineup.next_beside(self._running)) is not None:
             labels = self._running[-1].provider.label, self._lineup.order[place].label
@@ -73,7 +75,8 @@ class Race:
 
     def _ask(self, place: int) -> None:
         attempt = Attempt(self._request, self._lineup.order[place], on_news=self._patience.wake)
-        attempt.is_raced, attempt.due = bool(self._running), self._request.output_due(attempt)
+        attempt.is_raced = attempt.is_extra = bool(self._running)
+        attempt.due = self._request.output_due(attempt)
         self._lineup.note_asked(place, attempt)
         self._running.append(attempt)
         attempt.task = spawn(self._read(attempt), attempt.name, Role.SPEECH)
@@ -93,10 +96,10 @@ class Race:
                         if len(self._running) > 1:  # it had only paused
                             self._drop_rivals(attempt)
                         continue
-                    attempt.held.append(output)
+                    attempt.hold(output)
                     is_full = len(attempt.held) >= limits.HELD_OUTPUTS
                     if request.is_content(attempt, output) or is_full:
-                        attempt.reporter.answered()
+                        attempt.reporter.end_silence()
                         await self._lead(attempt)
         except Exception as error:  # upstream has logged it
             attempt.fail(error)
@@ -121,7 +124,8 @@ class Race:
             elif attempt.task.done() and self._leader is attempt:
                 with _Guarded("marking a provider up"):
                     attempt.reporter.won()
-                    attempt.reporter.served()
+                    if self._request.is_up_once_served(attempt.provider):
+                        attempt.reporter.served()
             elif self._patience.has_come(attempt.due_since + patience):
                 continue
             else:
@@ -133,7 +137,7 @@ class Race:
 
     def _drop_failures(self) -> Attempt | None:
         """Returns the leader if it has failed and nobody may take over."""
-        for attempt in self._patience.hopeless(self._running):
+        for attempt in (hopeless := self._patience.hopeless(self._running)):
             message = f"{attempt.provider.label} was silent for too long"
             logger.warning("%s", message)
             attempt.fail(APITimeoutError(message, retryable=False))  # its output may have begun
@@ -148,16 +152,17 @@ class Race:
                     self._leader = None
                     if attempt.is_complete:
                         attempt.error = None
-                    if attempt.is_complete or not self._request.may_start_over():
+                    would_repeat = attempt in hopeless and self._request.has_called_tool
+                    if attempt.is_complete or would_repeat or not self._request.may_start_over():
                         return attempt
         return None
 
     def _note_failure(self, attempt: Attempt) -> None:
         self._drop(attempt)
         # A model may refuse to go on from another's tool call, and yet be well.
-        is_outsider = self._request.in_tool_chain and attempt.provider is not self._lineup.order[0]
+        is_outsider = self._request.in_tool_chain and not attempt.is_chain_step
         is_refusal = isinstance(attempt.error, APIStatusError) and attempt.error.status_code == 400
-        if not (is_outsider and is_refusal):
+        if self._lineup.counts(attempt) and not (is_outsider and is_refusal):
             with _Guarded("marking a provider down"):
                 attempt.reporter.failed(in_mid_output=attempt.has_led and not attempt.is_complete)
 
@@ -173,7 +178,9 @@ class Race:
             # To mark one down without proof could send the next request to an unknown model.
             may_suspect = self._lineup.is_all_repeatable
             for loser in losers:
-                if loser.error or (loser.is_retrying and may_suspect):
+                loser.reporter.end_silence()  # the caller has been answered
+                has_failed = loser.error or (loser.is_retrying and may_suspect)
+                if has_failed and self._lineup.counts(loser):
                     loser.reporter.failed()
                 elif asked.index(loser) < asked.index(winner) and may_suspect:
                     loser.reporter.lost()  # one that was asked later had no fair chance

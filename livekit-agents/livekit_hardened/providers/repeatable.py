@@ -43,9 +43,21 @@ _HOSTED = re.compile(
     r"|(elevenlabs|gladia|minimax)\.io|inference\.baseten\.co|fish\.audio|ai\.cloud\.ovh\.net"
     r"|octoai\.run|simplismart\.live|spitch\.app|together\.xyz|upliftai\.org)"
 )
+# The OpenAI plugin's chat client can be pointed at anything, so only its own choices count.
+_OPENAI_HOSTS = re.compile(
+    r"(.+\.)?((cometapi|deepseek|nebius|openai|telnyx)\.com|ai\.cloud\.ovh\.net|octoai\.run"
+    r"|(cerebras|fireworks|openrouter|sambanova|x)\.ai|together\.xyz)"
+)
+_AZURE_HOSTS = re.compile(
+    r".+\.((openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)|cognitive\.microsoft\.com)"
+)
+# Below the root of a vendor's API there may be an assistant, or the user's own deployment.
+_API_ROOT = re.compile(r"(/(api|inference|openai|ai|responses|v\d\w*))*/?")
 
 # Models and request options with which the provider runs tools or keeps a conversation.
-_MODELS_WITH_TOOLS = re.compile(r"compound|search|sonar|:online")
+_MODELS_WITH_TOOLS = re.compile(
+    r"compound|search|sonar|:online|@preset|perplexity/|endpoints/|^ag[:_]"
+)
 _OPTIONS_WITH_EFFECTS = (
     *("tools", "plugins", "mcp_servers", "data_sources", "web_search_options"),
     *("search_parameters", "store", "conversation", "previous_response_id"),
@@ -87,9 +99,12 @@ def _is_hosted(provider: Any) -> bool:
         return False
     client = type(getattr(provider, "_client", None)).__name__
     if client == "AsyncAzureOpenAI":  # each customer has an address of their own
-        return True
-    if hosts := [_host(str(a)) for a in _fields(provider, _ADDRESS_FIELDS) if not callable(a)]:
-        return all(_HOSTED.fullmatch(host) for host in hosts)
+        return bool(_AZURE_HOSTS.fullmatch(_split(provider._client.base_url)[0]))
+    if addresses := [_split(a) for a in _fields(provider, _ADDRESS_FIELDS) if not callable(a)]:
+        if not isinstance(provider, llm.LLM):
+            return all(_HOSTED.fullmatch(host) for host, _ in addresses)
+        hosts = _OPENAI_HOSTS if module.startswith("livekit.plugins.openai.") else _HOSTED
+        return all(hosts.fullmatch(host) and _API_ROOT.fullmatch(path) for host, path in addresses)
     return client == "Mistral" or bool(_FIXED_ADDRESS.match(module))
 
 
@@ -122,8 +137,10 @@ def _fields(owner: object, paths: Sequence[str]) -> Iterator[object]:
             yield value
 
 
-def _host(address: str) -> str:
+def _split(address: object) -> tuple[str, str]:
+    """Its host and path."""
     try:
-        return urlsplit(address if "//" in address else f"//{address}").hostname or ""
+        parts = urlsplit(text if "//" in (text := str(address)) else f"//{text}")
+        return parts.hostname or "", parts.path
     except ValueError:
-        return ""
+        return "", ""

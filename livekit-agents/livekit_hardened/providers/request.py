@@ -34,6 +34,8 @@ class Request(ABC, Generic[Output]):
     """For how many timeouts a provider may be silent before a later one's empty answer is used."""
     in_tool_chain = False
     """The request goes on from a tool call of the first provider in `order`."""
+    has_called_tool = False
+    """The consumer has been given a tool call, which a provider that took over would repeat."""
     plays_until = 0.0
     """When the output so far will have been used up. Until then a provider may be pacing itself."""
 
@@ -75,6 +77,9 @@ class Request(ABC, Generic[Output]):
 
     def may_ask_twice(self, provider: Any) -> bool:
         return repeatable.may_ask_twice(provider)
+
+    def is_up_once_served(self, provider: Any) -> bool:
+        return True
 
     def may_start_over(self) -> bool:
         """Whether another provider may take over from one whose output has begun."""

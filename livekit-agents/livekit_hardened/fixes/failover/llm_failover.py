@@ -79,6 +79,10 @@ class _Chat(Request[llm.ChatChunk]):
     def may_ask_twice(self, provider: llm.LLM[Any]) -> bool:
         return repeatable.may_ask_twice(provider, self._stream._tools, self._stream._extra_kwargs)
 
+    def is_up_once_served(self, provider: llm.LLM[Any]) -> bool:
+        """An unknown model only as on stock, or it would be asked before one that has recovered."""
+        return self.may_race(provider) or (upstream_is_at_least("1.8.5") and self._adapter._sticky)
+
     def may_start_over(self) -> bool:
         return self._adapter._retry_on_chunk_sent
 
@@ -105,6 +109,7 @@ class _Chat(Request[llm.ChatChunk]):
 
     def deliver(self, output: llm.ChatChunk) -> None:
         if output.delta and output.delta.tool_calls:
+            self.has_called_tool = True
             callers = _callers(self._adapter)
             callers.update((call.call_id, self._serving) for call in output.delta.tool_calls)
             while len(callers) > _REMEMBERED_CALLS:
@@ -169,6 +174,7 @@ def plan(patch: Patch) -> None:
         patch.require(adapter, "_active_instance")
     if upstream_is_at_least("1.8.5"):
         patch.calls(adapter, "_llm_order")
+        patch.require(adapter, "_sticky")
     if upstream_is_at_least("1.8.9"):
         patch.require(telemetry.gen_ai, "_llm_request_attributes")
     patch.require(metrics.LLMMetrics, "ttft", "completion_tokens", "prompt_tokens", "total_tokens")

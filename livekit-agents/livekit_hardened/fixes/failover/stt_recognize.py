@@ -17,8 +17,9 @@ from ...providers.request import Request
 from ...seams import upstream_is_at_least
 
 _Adapter = upstream.FallbackAdapter
-# Models such as Whisper make up words for a sound this short, which may be a cough.
-_SHORT_SOUND = 1.0
+# Models such as Whisper make up words for a sound of up to 1 s, which may be a cough. A VAD adds
+# about as much again of silence around it.
+_SHORT_SOUND = 2.1
 
 
 class _Recognition(Request[stt.SpeechEvent]):
@@ -38,7 +39,7 @@ class _Recognition(Request[stt.SpeechEvent]):
         """Any transcript is an answer, but a backup's doubtful one waits for those asked first."""
         if attempt.is_probe or not attempt.is_raced:
             return True
-        if isinstance(attempt.provider, stt.StreamAdapter) and self._seconds() <= _SHORT_SOUND:
+        if _is_batch(attempt.provider) and self._seconds() <= _SHORT_SOUND:
             return False
         return any(alternative.text.strip() for alternative in output.alternatives)
 
@@ -57,6 +58,12 @@ class _Recognition(Request[stt.SpeechEvent]):
 
     def _seconds(self) -> float:
         return utils.audio.calculate_audio_duration(self._audio)
+
+
+def _is_batch(provider: stt.STT[Any]) -> bool:
+    if isinstance(provider, _Adapter):
+        return any(map(_is_batch, provider._stt_instances))
+    return isinstance(provider, stt.StreamAdapter)
 
 
 def plan(patch: Patch, adapters: Adapters) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from functools import partial
+from typing import Any
 
 from livekit.agents import APIConnectionError, tts, utils
 from livekit.agents.tts import fallback_adapter as upstream
@@ -33,6 +34,13 @@ _adapters = Adapters(
 )
 
 
+class _BrokeOff(APIConnectionError):
+    """It has no `__cause__`, which would put the provider's words in its text."""
+
+    def __init__(self) -> None:
+        super().__init__("the TTS failed after its audio had begun", retryable=False)
+
+
 async def _run(self: _Chunked | _Streamed, output_emitter: tts.AudioEmitter) -> None:
     adapter, reply = self._fallback_adapter, tts_cut_reply.join_reply()
     output_emitter.initialize(
@@ -51,18 +59,24 @@ async def _run(self: _Chunked | _Streamed, output_emitter: tts.AudioEmitter) -> 
     async with contextlib.aclosing(request):
         winner = await Race(request).run()
     spans.name_the_winner(self, self._tts_request_span, winner)
-    if winner.error is None:
+    # An adapter within this one ends its segment before it raises.
+    if winner.error is None or (request.is_whole(winner) and type(winner.error) is not _BrokeOff):
         return
 
-    error = APIConnectionError("the TTS failed after its audio had begun", retryable=False)
-    error.__cause__ = winner.error
+    error = _BrokeOff()
     if reply is None:
         output_emitter.end_input()  # an error would drop the audio that it still holds
         await output_emitter.join()
         raise error
-    if reply.cut_by is None:  # once, since a few such errors in a row close the session
+    if reply.cut_by is None:
         reply.cut_by = error
-        self._emit_error(error, recoverable=False)
+        self._emit_error(error, recoverable=True)
+
+
+def _keep_recoverable(self: object, event: str, *args: Any, **_: object) -> None:
+    """Upstream reports what a stream raises as unrecoverable, and many handlers then hang up."""
+    if event == "error" and args and type(getattr(args[0], "error", None)) is _BrokeOff:
+        args[0].recoverable = True
 
 
 def plan(patch: Patch) -> None:
@@ -79,4 +93,5 @@ def plan(patch: Patch) -> None:
         spans.require(patch, stream, "_tts_request_span")
         patch.knows_body(stream, "_try_recovery")
         patch.replace(stream, "_run", _run)
+    patch.before(tts.TTS, "emit", _keep_recoverable)
     patch.wrap(upstream.FallbackAdapter, "aclose", partial(close_adapter, _adapters))

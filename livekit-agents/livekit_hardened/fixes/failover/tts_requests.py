@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import re
+import sys
 import weakref
 from abc import abstractmethod
 from contextvars import ContextVar
@@ -34,6 +35,8 @@ _WHOLE_SENTENCE = re.compile(r"[.!?\u2026\u061f\u0964]\W?\s+\S|[\u3002\uff01\uff
 # On the stream of one sentence: how often the consumer has been given its opening.
 _openings = Slot[int]("openings")
 _MOST_OPENINGS = 2
+# On an attempt. ElevenLabs' plugin, for one, ends its segment in a `finally`.
+_ended_in_error = Slot[bool]("ended_in_error")
 
 
 class Synthesis(Request[tts.SynthesizedAudio]):
@@ -42,6 +45,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         self._emitter, self._now = emitter, asyncio.get_running_loop().time
         self._takes_frames = upstream_is_at_least("1.8.3")
         self._serving: list[Any] = []
+        self._has_last_frame = False
 
     @abstractmethod
     def _ask(self, attempt: Attempt) -> Audio: ...
@@ -49,6 +53,13 @@ class Synthesis(Request[tts.SynthesizedAudio]):
     @abstractmethod
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
         """Whether the provider may begin this sentence again, having died in the middle of it."""
+
+    def is_whole(self, attempt: Attempt) -> bool:
+        """Whether this attempt, which led and then failed, had given all its audio."""
+        return self._has_last_frame and not _ended_in_error.get(attempt)
+
+    def _has_all_text(self) -> bool:
+        return True
 
     def ask(self, attempt: Attempt) -> Audio:
         status = self.health.status(attempt.provider)
@@ -74,7 +85,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
             self.health.adapter._active_instance = attempt.provider
 
     def deliver(self, output: tts.SynthesizedAudio) -> None:
-        frame = output.frame
+        frame, self._has_last_frame = output.frame, output.is_final and self._has_all_text()
         self.plays_until = max(self.plays_until, self._now()) + frame.duration
         if words := frame.userdata.get(USERDATA_TIMED_TRANSCRIPT):
             self._emitter.push_timed_transcript(words)
@@ -143,6 +154,9 @@ class StreamedSynthesis(Synthesis):
         for text in self._inputs.values():
             text.close()
         self._tell_race()
+
+    def _has_all_text(self) -> bool:
+        return self._stream._input_ended
 
     def _tell_race(self) -> None:
         """Audio may have become due."""
@@ -238,6 +252,11 @@ def _note_try(self: tts.AudioEmitter, *_: object, **__: object) -> None:
         _last_try.set(weakref.ref(self))
 
 
+def _note_end(self: tts.AudioEmitter, *_: object, **__: object) -> None:
+    if sys.exc_info()[1] and (attempt := current_attempt()):
+        _ended_in_error.set(attempt, True)
+
+
 def _limit_retries(
     self: tts.ChunkedStream, api_error: Exception, recoverable: bool, *_: object, **__: object
 ) -> None:
@@ -266,5 +285,7 @@ def plan(patch: Patch) -> None:
         patch.require(upstream, "_in_recovery_probe")
     require_emitter(patch)
     patch.before(tts.AudioEmitter, "__init__", _note_try)
+    patch.before(tts.AudioEmitter, "end_segment", _note_end)
+    patch.before(tts.AudioEmitter, "end_input", _note_end)
     patch.before(tts.ChunkedStream, "_emit_error", _limit_retries)
     follow(patch, tts.TTS, tts.ChunkedStream, tts.SynthesizeStream)
