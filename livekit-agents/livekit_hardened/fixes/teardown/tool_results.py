@@ -119,11 +119,24 @@ def _restore(
     output: llm.FunctionCallOutput | None,
 ) -> None:
     """Record a result that upstream has dropped. The event comes first: a handler may mask it."""
-    if output is not None and output.type not in _items_of(histories[0], asked):
+    if output is None or output.type in _items_of(histories[0], asked):
+        return
+    if announced := _announced(call.session, asked):
+        asked, output = announced
+    else:
         event = FunctionToolsExecutedEvent(function_calls=[asked], function_call_outputs=[output])
         call.session.emit("function_tools_executed", event)
+    if output is not None:
         for history in histories:
             _insert(history, asked, output)
+
+
+def _announced(
+    session: AgentSession[Any], asked: llm.FunctionCall
+) -> tuple[llm.FunctionCall, llm.FunctionCallOutput | None] | None:
+    """The call and its result as the handlers left them, if upstream has sent that event."""
+    events = (e for e in session._recorded_events if isinstance(e, FunctionToolsExecutedEvent))
+    return next((p for e in events for p in e.zipped() if p[0].call_id == asked.call_id), None)
 
 
 def _insert(
@@ -202,7 +215,7 @@ def plan(patch: Patch) -> None:
     patch.require(_ToolExecutor, "_running_tasks")
     patch.uses(_ToolExecutor, "execute", _FINAL, "_attach_executor", "_updates")
     patch.require(RunContext, "_first_update_fut", "_updates", "function_call")
-    patch.require(AgentSession, "_agent", "history")
+    patch.require(AgentSession, "_agent", "history", "_recorded_events")
     patch.require(Agent, "_chat_ctx")
     patch.require(AgentActivity, "_speech_tasks")
     patch.calls(generation, "make_tool_output", fnc_call=..., output=..., exception=...)
