@@ -100,6 +100,13 @@ def a_tool_result_that_stock_loses_at_a_close_is_kept(call):
             call.allow(added=[e for e in not_on_stock if e.time >= asked and e.matches(*items)])
 
 
+def the_model_is_told_of_a_call_that_it_may_not_make(call):
+    """And replies, where on stock it says nothing."""
+    refusals = call.ours.find("history: error *: This tool did not run: no tool may be called*")
+    if refusals:
+        part_ways(call, refusals[0].time, may_add=["*"], may_lose=["*"])
+
+
 def a_job_that_ends_gives_its_own_reason(call):
     """Before 1.9.0, stock gives the reason as if the application had closed the session."""
     job_end = call.stock.first("script: job begins to end")
@@ -190,6 +197,7 @@ RULES = [
     words_of_a_handoff_reach_the_history,
     a_tool_result_that_stock_loses_at_a_close_is_kept,
     a_job_that_ends_gives_its_own_reason,
+    the_model_is_told_of_a_call_that_it_may_not_make,
     a_task_borrows_its_parents_toolset,
     a_failed_start_is_released,
     a_failed_handoff_that_is_taken_up_goes_on,

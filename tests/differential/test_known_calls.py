@@ -7,6 +7,7 @@ from differential.plans import CARD, Plan
 TWINS, PREWARM = "two tools share a name", "prewarm raises"
 BOOKING = {"moves": [[2, "say", "book"]], "ends_during": "tool book", "ends_after": 1.003}
 GOODBYE = {"seconds": {"on_exit first": 3.007}}
+DETOUR = [[2, "say", "detour"], [4, "say", "yes"]]
 TALKS_INTO_A_HANDOFF = [[2, "hand_off", ""], [0.503, "say", f"card {CARD}"]]
 
 # The plan, and an entry of stock's which shows that the call went as its name says.
@@ -100,8 +101,26 @@ CALLS = {
         ),
         "effects: shared toolset gains a user",
     ),
+    "a realtime parent resumes while the caller gives the PIN": (
+        Plan(
+            providers="differential.providers:realtime",
+            first_agent="gated",
+            broken={"task": PREWARM},
+            moves=[[1.788, "say", "pin 1234"]],
+            latency={"realtime.update": 0.45},
+        ),
+        "tasks: task in a hook raises *",
+    ),
+    "a task that shares a toolset hands off to an agent that cannot start": (
+        Plan(broken={"next": PREWARM}, toolsets=["shared"], moves=DETOUR),
+        "script: handoff fails",
+    ),
+    "a close meets the handoff of a task that shares a toolset": (
+        Plan(toolsets=["own", "shared"], moves=DETOUR, seconds={"aclose task": 28}, ends_after=9),
+        "effects: aclose task ends",
+    ),
     "a task hands off and completes": (
-        Plan(moves=[[2, "say", "detour"], [4, "say", "yes"]], in_job=True, ending="hang up"),
+        Plan(moves=DETOUR, in_job=True, ending="hang up"),
         "effects: on_enter next ends",
     ),
 }

@@ -492,3 +492,19 @@ async def test_a_tool_that_speaks_in_another_session_is_at_work(faults):
     await closes_in_time(session, work=True)
     assert outputs(session.history)[-1] == ("Briefed.", False)
     assert not close_report(session).forced
+
+
+@regression
+async def test_a_request_that_begins_after_the_limit_is_cancelled_and_not_answered(faults):
+    verdicts = []
+
+    async def body(context):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            faults.hang("llm.request")
+            verdicts.append(await context.session.llm.chat(chat_ctx=llm.ChatContext()).collect())
+
+    session = await charging(faults, body)
+    await closes_in_time(session, work=True)
+    assert (faults.visits("llm.request"), verdicts) == (2, [])

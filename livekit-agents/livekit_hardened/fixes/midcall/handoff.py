@@ -121,6 +121,8 @@ async def _resume_parent(failure: _Failure, activity: AgentActivity, update: Ori
     task = activity.agent
     if task is not failure.agent or not isinstance(task, AgentTask) or _is_closing(failure.session):
         return False
+    if task._old_agent and (parent := task._old_agent._activity):
+        _stop_listening(parent)  # until it has resumed, and the error has reached its hook
     try:
         await update(failure.session, task._old_agent, new_activity="resume", wait_on_enter=False)
     except Exception:
@@ -134,8 +136,14 @@ def _stop_listening(activity: AgentActivity) -> None:
     vars(activity)["push_audio"] = lambda *_, **__: None
 
 
-def _listen_again(self: AgentActivity, *_: Any, **__: Any) -> None:
-    vars(self).pop("push_audio", None)
+def _listen_again(activity: AgentActivity) -> None:
+    vars(activity).pop("push_audio", None)
+
+
+async def _resume(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+    result = await original(self, *args, **kwargs)
+    _listen_again(self)
+    return result
 
 
 def _close_unless_rescued(
@@ -243,6 +251,6 @@ def plan(patch: Patch) -> None:
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)
     patch.wrap(AgentSession, "_update_activity", _update_activity)
     patch.wrap(AgentActivity, "drain", _drain)
-    patch.before(AgentActivity, "resume", _listen_again)
+    patch.wrap(AgentActivity, "resume", _resume)
     patch.wrap(AgentTask, "_AgentTask__await_impl", _await_task)
     patch.wrap(AgentSession, "generate_reply", _generate_reply)

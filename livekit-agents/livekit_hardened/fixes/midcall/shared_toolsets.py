@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,8 @@ class _Holding:
 
 _open = attached("toolsets", lambda _: dict[AgentActivity, _Holding]())
 """A session's open activities, oldest first."""
+_released = attached("released_toolsets", lambda _: weakref.WeakValueDictionary[int, Any]())
+"""What a session's agents have closed, and none has set up since."""
 
 
 def _within(tools: Iterable[object]) -> _Objects:
@@ -68,6 +71,8 @@ async def _set_up(original: Original, self: AgentActivity, *args: Any, **kwargs:
         try:
             for holder, held in open_now.items():
                 lent |= (held.set_up - held.closed) & _closed_by(holder).keys()
+            for key in _within(self.agent.tools):
+                _released(self.session).pop(key, None)
             own = [t for t in _within(self.agent.tools).values() if isinstance(t, llm.Toolset)]
             stack.enter_context(intercepting(own, "setup", set_up_once))
         except Exception:
@@ -87,8 +92,8 @@ def _hand_over(activity: AgentActivity, afterwards: contextlib.ExitStack) -> lis
     """Returns what the activity must leave open, which the newest other holder then gets."""
     session, closing = activity.session, _closed_by(activity)
     open_now = _open(session)
-    if activity not in open_now and not session._closing:  # its start failed before any set-up
-        return list(closing.values())
+    if activity not in open_now:  # its start failed before any set-up, or its close was cut short
+        return [v for k, v in closing.items() if not session._closing or k in _released(session)]
     kept = [closing.pop(key) for key in open_now.pop(activity, _Holding()).closed & closing.keys()]
     for holder in reversed(open_now):
         if not _outlives(holder, activity):
@@ -114,17 +119,23 @@ async def _leave_open(_aclose: Original, shared: object) -> None:
 
 async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
+        closing: _Objects = {}
         try:
             if kept := _hand_over(self, stack):
                 stack.enter_context(intercepting(kept, "aclose", _leave_open))
+            closing = {k: v for k, v in _within(self.agent.tools).items() if k not in map(id, kept)}
         except Exception:
             log_own_error("listing an agent's toolsets")
-        return await original(self, *args, **kwargs)
+        result = await original(self, *args, **kwargs)
+        if self.agent._activity is not self:  # else an earlier attempt has failed half-way
+            _released(self.session).update(closing)
+        return result
 
 
 def _forget_last_call(self: AgentSession[Any], *_: Any, **__: Any) -> None:
     if not self._started:
         _open(self).clear()
+        _released(self).clear()
 
 
 def plan(patch: Patch) -> None:

@@ -15,7 +15,7 @@ from ...call.call import Call
 from ...call.tasks import Role, Task, claim_of
 from ...patching import Patch
 from ...seams import upstream_is_at_least
-from .releases import release_if_due
+from .releases import release_if_due, users_of
 from .resources import watch_activity
 
 
@@ -51,7 +51,8 @@ async def finish(call: Call, activity: AgentActivity) -> None:
     await activity.aclose()
     if activity.agent._activity is activity:
         for step in watch_activity(call, activity):
-            release_if_due(call, step)
+            if call in users_of(step.target):  # else another of its agents has closed it
+                release_if_due(call, step)
         activity.agent._activity = None
     activity._closed = True
 

@@ -174,6 +174,9 @@ class Close:
         self._timing.start_close()  # the work is over, so `drain` has no further say
         for opener in call.resources.handed_on():
             leave_to_application(call, opener)
+        for task in call.tasks.alive(Role.WORK):
+            if call.resources.opened_by(task):  # it would take its stream's end for an answer
+                self._report_and_cancel(task)
         # Nothing reads from these any more. In a healthy close there are none, as a rule.
         unwinding = call.tasks.alive()
         self._cancel_once(unwinding, report=call.forced)

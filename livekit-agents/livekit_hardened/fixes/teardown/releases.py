@@ -111,7 +111,7 @@ def _was_opened_by(call: Call, target: object) -> bool:
 
 
 def users_of(toolset: object) -> weakref.WeakSet[Call]:
-    """The calls that have set up this toolset, or its MCP server."""
+    """The calls that have set up this toolset, or its MCP server, and not closed it since."""
     return _users(getattr(toolset, "_mcp_server", None) or toolset)
 
 
@@ -217,11 +217,19 @@ def _being_released(target: object, method: str) -> tuple[Call, Step] | None:
 async def _close_shared(method: str, original: Original, self: object) -> None:
     if (found := _being_released(self, method)) is None:
         await original(self)
-    elif found[0].closer:
-        await _attempt_apart(*found, functools.partial(original, self))
+        return
+    call, step = found
+
+    async def release() -> None:
+        await original(self)
+        if isinstance(self, llm.Toolset):
+            users_of(self).discard(call)
+
+    if call.closer:
+        await _attempt_apart(call, step, release)
     else:  # a handoff: only keep the record
-        with found[1]:
-            await original(self)
+        with step:
+            await release()
 
 
 def _detach_shared(original: Original, self: object) -> None:
