@@ -92,7 +92,9 @@ class Tasks:
     ) -> None:
         setattr(task, CLAIM_FIELD, Claim(self._call, role, name, serves))
         self._tasks.append(task)
-        if role is _RELAY or len(self._tasks) > self._prune_at:  # at least once a turn
+        if role is _RELAY:  # a turn's tasks end before it, and the collector would age them
+            task.add_done_callback(self._prune)
+        elif len(self._tasks) > self._prune_at:
             self._prune()
         if name and self._call.closer is not None:
             self.report_if_named(task)
@@ -172,7 +174,7 @@ class Tasks:
             steps[0].backdate(self._call.closing_since)
         return steps
 
-    def _prune(self) -> None:
+    def _prune(self, _: object = None) -> None:
         alive = []
         for task in self._tasks:
             if task.done():
