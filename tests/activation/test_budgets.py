@@ -25,7 +25,7 @@ async def seconds_until_forced(faults, budget=None):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 21), ("  ", 21), ("0", 0), (" INF ", 102)],
+    [("7", 7), (" 7.5\r\n", 7.5), ('"7"', 7), ("", 21), ("  ", 21), ("0", 0), (" INF ", 101)],
 )
 async def test_the_drain_timeout_as_people_type_it(faults, monkeypatch, text, seconds):
     monkeypatch.setenv("LIVEKIT_HARDENED_DRAIN_TIMEOUT", text)

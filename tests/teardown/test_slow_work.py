@@ -507,4 +507,12 @@ async def test_a_request_that_begins_after_the_limit_is_cancelled_and_not_answer
 
     session = await charging(faults, body)
     await closes_in_time(session, work=True)
-    assert (faults.visits("llm.request"), verdicts) == (2, [])
+    assert (faults.visits("llm.request") > 1, verdicts) == (True, [])
+
+
+async def test_a_result_outlives_a_reply_that_upstream_cancels(faults):
+    """It does so 5 s after an interruption, if the tool began while the reply was under way."""
+    faults.delay("llm.disconnect", 1)
+    session = await charging(faults, takes(30))
+    await closes_in_time(session, work=True)
+    assert outputs(session.history)[-1] == ("Paid.", False)

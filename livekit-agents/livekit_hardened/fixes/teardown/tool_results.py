@@ -70,7 +70,7 @@ class RunningTool:
         # Upstream answers None for a tool that was cancelled.
         if self._was_given_up or (cancelled and result is None and error is None):
             _write_unknown(self._histories(), call)
-        elif _DROPS_INTERRUPTED_TOOLS and answered and self._context.speech_handle.interrupted:
+        elif answered and self._context.speech_handle.interrupted:
             _restore(self._call, self._histories(), call, _output(call, error or result))
 
     def _record_final(self) -> None:
@@ -122,6 +122,8 @@ def _restore(
     if output is None or output.type in _items_of(histories[0], asked):
         return
     if announced := _announced(call.session, asked):
+        if not _DROPS_INTERRUPTED_TOOLS:  # so upstream wrote it, and the application removed it
+            return
         asked, output = announced
     else:
         event = FunctionToolsExecutedEvent(function_calls=[asked], function_call_outputs=[output])
