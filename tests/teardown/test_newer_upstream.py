@@ -30,7 +30,7 @@ async def test_a_forced_close_leaves_the_host_to_the_job(faults, scripted_parts)
     await job_context().run(asyncio.create_task, start())
     faults.swallow_cancellation("track.close")
     faults.swallow_cancellation("agent.on_exit")
-    await closes_in_time(phone.session)
+    await closes_in_time(phone.session, work=True)
     assert close_report(phone.session).forced
     assert "host" in faults.still_open
     assert faults.visits("host.close") == 0
