@@ -125,7 +125,7 @@ def slow_closes(times=300):
     return run(grown(providers.values(), call, times), timeout=1e6)
 
 
-def many_restarts(times=3000, peak_of=24):
+def many_restarts(times=3000, peak_of=72):
     """The STT stream, the VAD and the audio input fail in turn.
 
     Between turns, ended tasks are dropped about every 21 restarts, so the peaks are compared.

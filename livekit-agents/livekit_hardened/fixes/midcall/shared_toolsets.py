@@ -141,6 +141,7 @@ def _forget_last_call(self: AgentSession[Any], *_: Any, **__: Any) -> None:
 def plan(patch: Patch) -> None:
     patch.require(AgentSession, "_closing", "_started", "tools")
     patch.require(AgentActivity, "_mcp_tools", "session", "agent")
+    patch.require(Agent, "_activity")
     patch.require(AgentTask, "_old_agent")
     patch.require(llm.Toolset, "_tools")
     patch.calls(AsyncToolset, "_attach_activity", activity=..., session=...)
