@@ -159,6 +159,21 @@ def log_own_error(place: str) -> None:
     logger.exception("internal error in livekit-agents-hardened, in %s; carrying on", place)
 
 
+class guard:
+    """A bug of ours in this block is logged, and costs the call nothing."""
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if is_ours := isinstance(error, Exception):
+            log_own_error(self._place)
+        return is_ours
+
+
 class Slot(Generic[_T]):
     """A typed place for our state on upstream's objects, and on tasks."""
 

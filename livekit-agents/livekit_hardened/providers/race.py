@@ -15,7 +15,7 @@ from typing import Any
 from livekit.agents import APIConnectionError, APIStatusError, APITimeoutError
 
 from ..call.tasks import Role, note_cancelled
-from ..patching import log_own_error
+from ..patching import guard
 from ..settings import logger
 from . import limits
 from .attempt import Attempt
@@ -47,7 +47,7 @@ class Race:
                 elif self._patience.are_overdue(self._running):
                     self._ask_one_more()
                 blocked = await self._patience.wait(self._running)
-                with _Guarded("timing a request"):
+                with guard("timing a request"):
                     for attempt in self._running:
                         attempt.observe(blocked)
         finally:
@@ -57,7 +57,7 @@ class Race:
 
     def _ask_next(self) -> None:
         place = self._lineup.next_alone()
-        with _Guarded("starting probes"):
+        with guard("starting probes"):
             self._lineup.probe_before(place)
         if place is None:
             labels = [provider.label for provider in self._health.providers]
@@ -122,7 +122,7 @@ class Race:
             if attempt.task.done() and self._leader is None:
                 await self._lead(attempt)
             elif attempt.task.done() and self._leader is attempt:
-                with _Guarded("marking a provider up"):
+                with guard("marking a provider up"):
                     attempt.reporter.won()
                     if self._request.is_up_once_served(attempt.provider):
                         attempt.reporter.served()
@@ -163,7 +163,7 @@ class Race:
         is_outsider = self._request.in_tool_chain and not attempt.is_chain_step
         is_refusal = isinstance(attempt.error, APIStatusError) and attempt.error.status_code == 400
         if self._lineup.counts(attempt) and not (is_outsider and is_refusal):
-            with _Guarded("marking a provider down"):
+            with guard("marking a provider down"):
                 attempt.reporter.failed(in_mid_output=attempt.has_led and not attempt.is_complete)
 
     def _drop_rivals(self, winner: Attempt) -> None:
@@ -172,7 +172,7 @@ class Race:
         losers = [attempt for attempt in asked if attempt is not winner]
         for loser in losers:
             self._drop(loser)
-        with _Guarded("ending a race"):
+        with guard("ending a race"):
             if self._was_hedged:
                 self._health.count_race(winner.provider, [loser.provider for loser in losers])
             # To mark one down without proof could send the next request to an unknown model.
@@ -202,7 +202,7 @@ class Race:
         """End whatever still runs, as when the caller has interrupted the reply."""
         if not (attempts := list(self._running)):
             return
-        with _Guarded("noting a silence"):
+        with guard("noting a silence"):
             for attempt in attempts:
                 self._note_interruption(attempt)
         # Stock would be cancelling one too, and waiting for it to close.
@@ -231,18 +231,3 @@ class Race:
             attempt.reporter.won()
         elif self._lineup.is_all_repeatable and self._patience.delay != math.inf:
             attempt.reporter.trailed_off(attempt.silence / self._request.timeout)
-
-
-class _Guarded:
-    """Bookkeeping must never cost an answer."""
-
-    def __init__(self, place: str) -> None:
-        self._place = place
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if is_ours := isinstance(error, Exception):
-            log_own_error(self._place)
-        return is_ours

@@ -17,11 +17,12 @@ from livekit.agents.log import logger as upstream_logger
 from livekit.agents.stt import STT, SpeechEvent, SpeechEventType
 from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
 
+from ....patching import guard
 from ....providers.health import Health
 from ....seams import upstream_is_at_least
 from .backups import Backups
 from .batch import EmptyAnswer, is_batch, wants_empty_answers
-from .feed import Feed, guard
+from .feed import Feed
 from .limits import FINAL_TAKES, LOOP_BLOCKED
 from .output_due import OutputDue
 from .probes import Probes

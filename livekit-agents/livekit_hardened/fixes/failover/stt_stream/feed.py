@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from livekit.agents.stt import STT
 from livekit.agents.stt.fallback_adapter import FallbackRecognizeStream
 
 from ....call.tasks import Task
-from ....patching import log_own_error
+from ....patching import guard
 from ....providers.background import BackgroundTasks, end_tasks, spawn
 from ....providers.limits import FAILED_CLOSE_WAIT
 from ....seams import upstream_is_at_least
@@ -22,14 +21,6 @@ from .provider_stream import OnEnd, OnEvent, ProviderStream, needs_flush
 from .repeats import Repeats
 from .replay_buffer import ROUNDING, Flush, Span
 from .turn_limit import turn_limit
-
-
-@contextlib.contextmanager
-def guard(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        log_own_error(place)
 
 
 class Feed:
