@@ -1,21 +1,19 @@
 """A spoken call on LiveKit Inference's stand-in, with every retry and timeout at its default."""
 
-import asyncio
 import contextlib
 import math
 import os
-from collections import deque
 from unittest import mock
 
 from livekit import rtc
 from livekit.agents import Agent, function_tool, inference, llm, stt, tts, utils
-from livekit.plugins.faults import AudioInput, Faults, offline_session, speech
-from livekit.plugins.faults.audio import FRAME_SECONDS
+from livekit.plugins.faults import Faults, offline_session, speech
 
 from livekit_hardened import set_hedge_delay
 from plugins.call import PATIENCE, Pair, comes_true
 from plugins.default_call import TimedSpeaker
 from plugins.inference_servers import Gateway, InferenceLLM, InferenceSTT, InferenceTTS
+from plugins.stt_call import OpenMicrophone
 from support import events, now
 
 MODELS = {
@@ -30,18 +28,12 @@ _KINDS = {
 }
 
 
-class Microphone(AudioInput):
+class Microphone(OpenMicrophone):
     """Sends a frame every 0.1 s, at the STT's own rate, since resampling would garble its word."""
 
     RATE, SAMPLES = 16000, 1600
 
-    def __init__(self, faults):
-        super().__init__(faults)
-        self.words, self._next_at = deque(), now()
-
-    async def __anext__(self):
-        self._next_at += FRAME_SECONDS
-        await asyncio.sleep(self._next_at - now())
+    def next_frame(self):
         if not self.words:
             return rtc.AudioFrame.create(self.RATE, 1, self.SAMPLES)
         data = speech(self.words.popleft()).data[: self.SAMPLES]

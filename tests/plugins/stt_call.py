@@ -47,6 +47,9 @@ class OpenMicrophone(AudioInput):
     async def __anext__(self):
         self._next_at += FRAME_SECONDS
         await asyncio.sleep(self._next_at - now())
+        return self.next_frame()
+
+    def next_frame(self):
         return speech(self.words.popleft()) if self.words else tone(level=0)
 
 
