@@ -1,17 +1,37 @@
 """The other tests trust what the plugin records, so its script is tested on its own."""
 
+import ast
 import asyncio
+from pathlib import Path
 
 import pytest
 from livekit.agents import APIConnectionError, Plugin
+from livekit.plugins import faults as plugin
 from livekit.plugins.faults import STT, RealtimeModel, offline_session, run
 
+import livekit_hardened
 from support import now, settle
 from teardown.sites import Caller
 
 
 def test_it_is_a_registered_plugin():
     assert "livekit.plugins.faults" in [plugin.package for plugin in Plugin.registered_plugins]
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_it_imports_only_public_names_of_the_package():
+    """The two are released apart. A bare `import livekit_hardened` would hide what is used."""
+    files = Path(plugin.__file__).parent.rglob("*.py")
+    used = {n for file in files for n in imported_names(file) if n.startswith("livekit_hardened")}
+    assert used
+    assert used <= {f"livekit_hardened.{name}" for name in livekit_hardened.__all__}
 
 
 @pytest.mark.parametrize(("fault", "dies"), [("hang", True), ("swallow_cancellation", False)])

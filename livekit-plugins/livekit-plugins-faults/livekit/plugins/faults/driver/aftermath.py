@@ -9,10 +9,10 @@ from typing import Any
 from livekit.agents import AgentSession
 
 from livekit_hardened import close_report
-from livekit_hardened.aio import stacks
 
 from ..script import Faults
 from .problems import Problem, choices
+from .tasks import Trace, name_of
 
 # Upstream's own stages, which go wrong because a step inside them did.
 _STAGES = ("close ", "drain ", "stop ")
@@ -40,23 +40,18 @@ def leaked_tasks(tasks: Collection[asyncio.Task[Any]]) -> Iterator[Problem]:
     own = [task for task in tasks if not _is_upstreams(task)]
     for text in sorted(map(_describe, own)):
         yield Problem("leaked", text)
-    if others := sorted({_name(task) for task in tasks if task not in own}):
+    if others := sorted({name_of(task) for task in tasks if task not in own}):
         yield Problem("leaked", f"tasks of livekit-agents: {', '.join(others)}")
 
 
 def _is_upstreams(task: asyncio.Task[Any]) -> bool:
-    frames = stacks.of_task(task)
-    in_upstream = any(frame.module.startswith("livekit") for frame in frames)
-    return in_upstream and not stacks.component(frames)
-
-
-def _name(task: asyncio.Task[Any]) -> str:
-    return getattr(task.get_coro(), "__qualname__", None) or stacks.name_of(task)
+    trace = Trace.of_task(task)
+    return any(step.module.startswith("livekit") for step in trace.steps) and not trace.own
 
 
 def _describe(task: asyncio.Task[Any]) -> str:
-    place = stacks.waiting_at(task)
-    return f"task {_name(task)}" + (f", waiting at {place}" if place else "")
+    place = Trace.of_task(task).place
+    return f"task {name_of(task)}" + (f", waiting at {place}" if place else "")
 
 
 def unvisited_points(faults: Faults) -> Iterator[Problem]:

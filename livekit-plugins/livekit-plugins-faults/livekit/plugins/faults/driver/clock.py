@@ -14,17 +14,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from livekit_hardened.aio import stacks, waits
-
 from .patches import Patches
+from .tasks import Trace, future_of, name_of
 
 # An idle socket or queue looks like a slow one, so a wait that may be idle gets only this long.
 PATIENCE = 2.0
 _TICK = 1e-5  # for each pass of a busy loop, which would otherwise never reach its timers
 
-_PRIMITIVES = tuple(f"asyncio.{name}." for name in ("tasks", "locks", "queues", "taskgroups"))
-_ON_THE_LOOP = ("livekit.agents.", "livekit.plugins.faults.", "livekit_hardened.")
-_RECORDER_CLOSE = "RecorderIO.aclose"  # the one wait of upstream's for a thread of its own
+_PRIMITIVES = tuple(f"asyncio.{name}" for name in ("tasks", "locks", "queues", "taskgroups"))
+_ON_THE_LOOP = ("livekit.agents", "livekit.plugins.faults", "livekit_hardened")
+# The one wait of upstream's for a thread of its own.
+_RECORDER_CLOSE = ("livekit.agents.voice.recorder_io.recorder_io", "aclose")
 
 
 class _Wait(NamedTuple):
@@ -50,7 +50,7 @@ class Clock:
             return  # uvloop and Windows' default loop keep real time
         self._selector = self._loop._selector  # type: ignore[attr-defined]
         for task in asyncio.all_tasks():  # such as the idle servers of the test's fixtures
-            self._waits[task] = _Wait(waits.awaited_by(task), 0.0, False)
+            self._waits[task] = _Wait(future_of(task), 0.0, False)
         patches.callback(self._carry_on)
         patches.assign(self._loop, "time", lambda: self._now)
         patches.wrap(self._selector, "select", self._select)
@@ -96,28 +96,28 @@ class Clock:
         for task, wait in current.items():
             if hold <= 0 and wait.outside:
                 self._waits[task] = wait._replace(outside=False)
-                self.skipped[f"{stacks.name_of(task)} at {stacks.waiting_at(task)}"] = None
+                self.skipped[f"{name_of(task)} at {Trace.of_task(task).place}"] = None
         return hold
 
     def _wait_of(self, task: asyncio.Task[Any], now: float) -> _Wait:
-        future, known = waits.awaited_by(task), self._waits.get(task)
+        future, known = future_of(task), self._waits.get(task)
         if known is None or known.future is not future:
             patience = self._patience(task)
             known = self._waits[task] = _Wait(future, now + patience, patience > 0)
         return known
 
     def _patience(self, task: asyncio.Task[Any]) -> float:
-        frames = stacks.of_task(task)
-        if type(waits.awaited_by(task)) is not asyncio.Future:
+        if type(future_of(task)) is not asyncio.Future:
             return 0.0  # a task or a gather, whose own waits are judged
-        waiting = [frame for frame in frames if not frame.module.startswith(_PRIMITIVES)]
-        if waiting and waiting[-1].name == _RECORDER_CLOSE:
+        trace = Trace.of_task(task)
+        waiting = trace.without(*_PRIMITIVES).steps
+        if waiting and waiting[-1].is_in(*_RECORDER_CLOSE):
             return math.inf
-        if not waiting or waiting[-1].module.startswith(_ON_THE_LOOP):
+        if not waiting or waiting[-1].package in _ON_THE_LOOP:
             return 0.0
-        if (frames[-1].module, frames[-1].name) == ("asyncio.tasks.", "sleep"):
+        if trace.steps[-1].is_in("asyncio.tasks", "sleep"):
             return 0.0
-        in_library = waiting[-1] not in stacks.component(frames)
+        in_library = waiting[-1] not in trace.own
         return math.inf if in_library and self._is_work(task) else PATIENCE
 
 

@@ -10,8 +10,6 @@ from typing import Any, ClassVar
 
 from livekit.agents import Agent, AgentServer, AgentSession, WorkerOptions, llm, stt, tts
 
-from livekit_hardened.aio import reaping
-
 from ..llm import DEFAULT_REPLY
 from ..script import Faults
 from ..session import session_options
@@ -25,6 +23,7 @@ from .patches import Patches
 from .problems import Problem, Problems
 from .server import CALLER, ROOM, Server
 from .stand_ins import StandIns
+from .tasks import cancel_all
 from .work import Watch, Work, raised_at
 
 App = Agent | Callable[[], Agent] | Entrypoint | AgentServer | WorkerOptions
@@ -331,5 +330,4 @@ class Stage:
                 self.faults.recover()
                 if self._ending is not None:
                     self._ending.cancel()
-                until = asyncio.get_running_loop().time() + _CLEAN_UP_SECONDS
-                await reaping.reap(self._new_tasks, until)
+                await cancel_all(self._new_tasks, _CLEAN_UP_SECONDS)

@@ -14,12 +14,12 @@ from livekit.agents.voice import run_result, tool_executor
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from livekit_hardened import Location
-from livekit_hardened.aio import stacks, waits
 
 from .. import script
 from .moments import Moments
 from .patches import Patches
 from .problems import Problem
+from .tasks import Trace, future_of
 
 HOOKS = ("on_enter", "on_user_turn_completed", "on_exit")
 
@@ -103,15 +103,15 @@ class Work:
         """Runs after each step of the task. Each new line of the application's is a moment."""
         if not self.is_running or self.task.done():
             return
-        frames = stacks.of_task(self.task)
-        self._place = stacks.locate(frames)
-        own = stacks.component([f for f in frames if not f.module.startswith("livekit.")])
-        if own and (place := own[-1].location) not in self._places:
+        trace = Trace.of_task(self.task)
+        own = trace.without("livekit.").own
+        self._place = own[-1].place if own else trace.place
+        if own and (place := own[-1].place) not in self._places:
             self._places.append(place)
             if self.moments and len(self._places) > 1:
                 line = f"{os.path.basename(place.file)}:{place.line}"
                 self._watch.moments.reach(f"{self.moments[0]} at {line}")
-        if (awaited := waits.awaited_by(self.task)) is None:
+        if (awaited := future_of(self.task)) is None:
             self.task.get_loop().call_soon(self._look)
         else:
             awaited.add_done_callback(self._look)
@@ -170,8 +170,8 @@ class Watch:
         for task in self._failed_tasks:
             if not _is_unretrieved(task) or (error := task.exception()) is None or error in seen:
                 continue
-            if (own := stacks.component(_frames_of(error))) and not _is_scripted(error):
-                text = f"task {own[0].name} raised {error!r} at {own[-1].location}"
+            if (own := _trace_of(error).own) and not _is_scripted(error):
+                text = f"task {own[0].place.function} raised {error!r} at {own[-1].place}"
                 yield Problem("error", f"{text}, and nothing awaited it", error)
 
     def _new_activity(
@@ -236,12 +236,11 @@ class Watch:
 
 
 def raised_at(error: BaseException) -> Location | None:
-    return stacks.locate(_frames_of(error))
+    return _trace_of(error).place
 
 
-def _frames_of(error: BaseException) -> list[stacks.Frame]:
-    frames = (stacks.Frame(*entry) for entry in traceback.walk_tb(error.__traceback__))
-    return [frame for frame in frames if not frame.module.startswith("livekit.plugins.faults.")]
+def _trace_of(error: BaseException) -> Trace:
+    return Trace.of_error(error).without("livekit.plugins.faults.")
 
 
 def _is_unretrieved(task: asyncio.Task[Any]) -> bool:
