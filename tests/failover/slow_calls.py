@@ -5,9 +5,14 @@ import json
 import logging
 import random
 import sys
+from pathlib import Path
 
 from livekit.agents import Agent, APIError, function_tool, llm, stt, tts
 from livekit.plugins import faults as fakes
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from call_rig import CallRig
 
 CALLS, TURNS = 25, 5
 REPLY = "The card has been charged in full. There is nothing more to pay."
@@ -43,10 +48,8 @@ async def call(seed):
         faults.delay("primary_llm.chunk", rng.choice([0, 0.3, 4.5]))
 
     heard = []
-    session = fakes.offline_session(faults, stt=None, llm=brain, tts=tts.FallbackAdapter(voices))
-    async with session:
-        speaker, errors = session.output.audio, []
-        session.on("error", lambda event: errors.append(type(event.error).__name__))
+    rig = CallRig(faults, stt=None, llm=brain, tts=tts.FallbackAdapter(voices))
+    async with rig.session as session:
         await session.start(Agent(instructions="", tools=[pay]))
         for turn in range(TURNS):
             script()
@@ -59,7 +62,8 @@ async def call(seed):
             await session.generate_reply(user_input=heard[-1])
             await asyncio.sleep(rng.choice([0, 60]))
     history = [getattr(item, "text_content", item.type) for item in session.history.items]
-    return [heard, history, len(charges), round(speaker.played / TURNS, 1), errors]
+    errors = [type(event.error).__name__ for event in rig.errors]
+    return [heard, history, len(charges), round(rig.speaker.played / TURNS, 1), errors]
 
 
 if __name__ == "__main__":

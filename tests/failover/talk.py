@@ -13,6 +13,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import FRAME_SECONDS, tone, words_in
 from livekit.plugins.faults.stt import STTStream
 
+from call_rig import CallRig
 from support import events, now, settle
 
 Type = stt.SpeechEventType
@@ -213,17 +214,12 @@ class Talker:
         await settle(0.001)
 
 
-class Microphone(fakes.AudioInput):
-    def push(self, frame):
-        self._frames.put_nowait(frame)
-
-
-class Phone(Talker):
+class Phone(Talker, CallRig):
     """Through a session and its VAD, to an agent that only listens."""
 
     turn_detection = "vad"
 
-    async def __aenter__(self):
+    def new_agent(self):
         note, turns = self.note, self.turns
 
         class Listener(Agent):
@@ -236,21 +232,19 @@ class Phone(Talker):
                 turns.append(new_message.text_content)
                 raise StopResponse
 
-        self.session = fakes.offline_session(
+        return Listener(instructions="")
+
+    async def __aenter__(self):
+        self.build(
             self.faults,
             stt=self.adapter,
             user_away_timeout=None,
             turn_handling={"turn_detection": self.turn_detection},
         )
-        microphone = self.session.input.audio = Microphone(self.faults)
-        self.push, self.new_agent = microphone.push, lambda: Listener(instructions="")
-        await self.session.start(self.new_agent())
-        await settle(0.001)
-        return self
+        return await self.start(wait=0.001)
 
     async def __aexit__(self, *_):
-        self.faults.recover()
-        await self.session.aclose()
+        await self.end()
 
     @property
     def streams(self):

@@ -3,52 +3,15 @@
 import asyncio
 import logging
 
-from livekit.agents import Agent
 from livekit.plugins import faults as fakes
-from livekit.plugins.faults.audio import tone
 
-from support import events, our_logs, settle
+from call_rig import NO_TIMERS, CallRig
+from support import our_logs
 
 
-class Line:
+class Line(CallRig):
     def __init__(self, faults, replies=(), **options):
-        defaults = {"user_away_timeout": None, "session_close_transcript_timeout": 0}
-        self.session = fakes.offline_session(faults, replies, **(defaults | options))
-        self.microphone = self.session.input.audio
-        self.closes, self.errors = events(self.session, "close"), events(self.session, "error")
-
-    async def start(self, agent=None):
-        await self.session.start(agent or Agent(instructions=""))
-        await settle()
-        return self
-
-    async def say(self, words, wait=5):
-        self.microphone.say(words)
-        await settle(wait)
-
-    async def stay_quiet(self, seconds):
-        """An open microphone sends silence."""
-        for _ in range(seconds * 2):
-            self.microphone._frames.put_nowait(tone(level=0))
-            await settle(0.5)
-
-    async def make_noise(self, seconds):
-        """Sounds that are no words."""
-        for _ in range(seconds):
-            self.microphone._frames.put_nowait(tone())
-            await self.stay_quiet(1)
-
-    @property
-    def fatal(self):
-        """The labels of the unrecoverable errors."""
-        return [event.error.label for event in self.errors if not event.error.recoverable]
-
-    @property
-    def answered(self):
-        """What the caller said that a reply followed."""
-        said = [item for item in self.session.history.items if item.type == "message"]
-        pairs = zip(said, said[1:], strict=False)  # noqa: RUF007
-        return [a.text_content for a, b in pairs if (a.role, b.role) == ("user", "assistant")]
+        super().__init__(faults, replies, **NO_TIMERS | options)
 
 
 class EndingSTT(fakes.STT):

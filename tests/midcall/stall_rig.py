@@ -7,8 +7,8 @@ from livekit import rtc
 from livekit.agents import Agent, AgentTask, RunContext, StopResponse, function_tool, llm
 from livekit.agents.voice import io
 from livekit.plugins import faults as fakes
-from livekit.plugins.faults.audio import tone
 
+from call_rig import NO_TIMERS, CallRig
 from livekit_hardened import metrics, on_stall
 from support import now, settle
 
@@ -156,39 +156,25 @@ class PausingOutput(io.AudioOutput):
         self.going.set()
 
 
-class Line:
+class Line(CallRig):
     def __init__(self, faults, replies=(), *, realtime=None, **options):
         """`realtime` holds the capabilities that differ from the fake model's."""
-        self.faults, self.stalls, self.times = faults, [], []
+        self.stalls, self.times = [], []
         if realtime is not None:
             self.model = options["llm"] = fakes.RealtimeModel(faults, replies)
             self.model._capabilities = dataclasses.replace(self.model.capabilities, **realtime)
             if realtime.get("turn_detection"):
                 options["turn_handling"] = {"turn_detection": "realtime_llm"}
                 options |= {"vad": None, "stt": None}
-        options = {"user_away_timeout": None, "session_close_transcript_timeout": 0} | options
-        self.session = fakes.offline_session(faults, replies, **options)
+        super().__init__(faults, replies, **NO_TIMERS | options)
         on_stall(self.session, self.stalls.append)
         on_stall(self.session, lambda _: self.times.append(now()))
 
-    async def start(self, agent=None):
-        await self.session.start(agent or Clerk(self.faults))
-        await settle()
-        return self
+    def new_agent(self):
+        return Clerk(self.faults)
 
-    async def end(self):
-        self.faults.recover()
-        await self.session.aclose()
-
-    async def says(self, text="hello", *, wait=60):
-        self.session.input.audio.say(text)
-        await settle(wait)
-
-    async def makes_noise(self, seconds):
-        """Speech without words."""
-        self.session.input.audio._frames.put_nowait(tone())
-        await settle(seconds)
-        self.session.input.audio._frames.put_nowait(tone(level=0))
+    async def say(self, words="hello", wait=60):
+        await super().say(words, wait)
 
     async def server_hears_a_turn(self):
         [session] = self.model.sessions
@@ -204,11 +190,6 @@ class Line:
     @property
     def named(self):
         return [(stall.cause, stall.name) for stall in self.stalls]
-
-    @property
-    def heard(self):
-        items = self.session.history.items
-        return [i.text_content for i in items if i.type == "message" and i.role == "assistant"]
 
 
 def recorded(monkeypatch, metric):

@@ -8,6 +8,7 @@ import pytest
 from livekit.agents import CloseReason, ToolError
 from livekit.plugins import faults as fakes
 
+from call_rig import CallRig, said
 from livekit_hardened import close_report
 from midcall.turns import (
     Clerk,
@@ -18,8 +19,6 @@ from midcall.turns import (
     clash,
     outputs,
     returning,
-    said,
-    say,
     tool,
 )
 from support import ends_within, events, other_tasks, reached, settle
@@ -29,11 +28,10 @@ with_and_without_rescue = pytest.mark.parametrize("rescue", [False, True])
 ERROR = [CloseReason.ERROR]
 
 
-class Call:
+class Call(CallRig):
     def __init__(self, faults, replies=(), *, realtime=False, rescue=False):
         options = {"llm": fakes.RealtimeModel(faults, replies)} if realtime else {}
-        self.faults, self.session = faults, fakes.offline_session(faults, replies, **options)
-        self.errors, self._closes = events(self.session, "error"), events(self.session, "close")
+        super().__init__(faults, replies, **options)
         self._rescue = rescue
         if rescue:
             self.session.on("error", self._to_voicemail)
@@ -42,32 +40,23 @@ class Call:
         if not event.error.recoverable:
             self.session.update_agent(Clerk(self.faults, "voicemail"))
 
-    async def start(self, agent):
-        await self.session.start(agent)
-        await settle()
-        return self
-
     @property
     def recoverable(self):
         return [event.error.recoverable for event in self.errors]
-
-    @property
-    def closes(self):
-        return [event.reason for event in self._closes]
 
     def hooks(self, name):
         return self.faults.visits(f"{name}.on_enter"), self.faults.visits(f"{name}.on_exit")
 
     async def assert_closed_or_rescued(self):
         await settle(3)
-        assert (self.recoverable, self.closes) == ([False], [] if self._rescue else ERROR)
+        assert (self.recoverable, self.close_reasons) == ([False], [] if self._rescue else ERROR)
         if self._rescue:
             assert self.session.current_agent.name == "voicemail"
             await assert_answers(self.session)
         await self.assert_ends_cleanly()
 
     async def assert_goes_on(self):
-        assert self.closes == []
+        assert self.close_reasons == []
         await assert_answers(self.session)
         await self.assert_ends_cleanly()
 
@@ -101,7 +90,7 @@ async def test_an_agent_that_cannot_start_does_not_bring_the_last_one_back(
 ):
     call = Call(faults, [fakes.ToolCall("transfer")], realtime=realtime, rescue=rescue)
     await call.start(Clerk(faults, "a", tools=[returning("transfer", second := broken(faults))]))
-    await say(call.session, "billing please")
+    await call.say("billing please")
     await reached(faults, "toolset.setup")
 
     assert [(event.source, event.error.type) for event in call.errors] == [
@@ -131,7 +120,7 @@ async def test_a_chat_goes_on_after_a_handoff_that_is_refused(faults):
     await call.start(Clerk(faults, "a"))
     call.session.update_agent(refused(faults))
     await settle(30)
-    assert (call.closes, all(call.recoverable)) == ([], True)
+    assert (call.close_reasons, all(call.recoverable)) == ([], True)
     await call.session.generate_reply(user_input="hello")
     assert said(call.session.history) == ["hello", "All right then."]
     await call.assert_ends_cleanly()
@@ -179,7 +168,7 @@ async def test_a_handler_whose_own_agent_cannot_start_does_not_loop(faults):
     call.session.on("error", lambda _: call.session.update_agent(spares.pop()))
     call.session.update_agent(broken(faults))
     await settle(3)
-    assert (call.recoverable, call.closes) == ([False] * 3, ERROR)
+    assert (call.recoverable, call.close_reasons) == ([False] * 3, ERROR)
     await call.assert_ends_cleanly()
 
 
@@ -255,7 +244,7 @@ async def test_any_run_of_handoffs_ends_with_a_working_agent_or_a_close(faults, 
             await settle(pause)
     await settle(30)
 
-    assert (len(call.errors), call.closes) == (2, ERROR if kinds[-1] else [])
+    assert (len(call.errors), call.close_reasons) == (2, ERROR if kinds[-1] else [])
     await (call.assert_ends_cleanly() if kinds[-1] else call.assert_goes_on())
     working = [name for name, is_broken in enumerate([False, *kinds]) if not is_broken]
     assert {call.hooks(name) for name in working} == {(1, 1)}
@@ -269,7 +258,7 @@ async def test_any_run_of_handoffs_ends_with_a_working_agent_or_a_close(faults, 
 async def test_a_task_that_cannot_start_raises_in_its_tool_and_the_model_replies(faults, realtime):
     call = Call(faults, [fakes.ToolCall("errand"), "That failed."], realtime=realtime)
     await call.start(Clerk(faults, "a", tools=[awaiting(task := broken(faults, Errand))]))
-    await say(call.session, "go on")
+    await call.say("go on")
 
     assert said(call.session.history) == ["go on", "That failed."]
     assert [output.is_error for output in outputs(call.session.history)] == [True]
@@ -282,7 +271,7 @@ async def test_a_task_that_cannot_start_raises_in_its_tool_and_the_model_replies
 async def test_a_task_that_is_refused_leaves_its_parent_as_the_current_agent(faults):
     call = Call(faults, [fakes.ToolCall("errand")])
     await call.start(parent := Clerk(faults, "a", tools=[awaiting(refused(faults, Errand))]))
-    await say(call.session, "go on")
+    await call.say("go on")
     assert (call.recoverable, call.session.current_agent) == ([True], parent)
     await call.assert_goes_on()
 
@@ -353,7 +342,7 @@ async def test_a_pin_task_that_cannot_start_lets_no_money_move(
         call.session.generate_reply(user_input="send it all")
     await settle(30)
 
-    assert (faults.visits("pay"), call.closes) == (0, ERROR)
+    assert (faults.visits("pay"), call.close_reasons) == (0, ERROR)
     assert (call.errors[-1].source, call.recoverable[-1]) == (pin, False)
     await call.assert_ends_cleanly()
     assert call.hooks("bank") == (1, 1)
@@ -467,7 +456,7 @@ async def fail_on_the_way_back(faults, point, *, rescue=False, around=awaiting):
     model = fakes.RealtimeModel(faults, [fakes.ToolCall("errand")])
     call = Call(faults, rescue=rescue)
     await call.start(Clerk(faults, "a", llm=model, tools=[around(task)]))
-    await say(call.session, "go on")
+    await call.say("go on")
     visits = faults.visits(point)
     faults.fail(point, times=1)
     task.complete("the result")

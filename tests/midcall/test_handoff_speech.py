@@ -9,7 +9,8 @@ import pytest
 from livekit.agents import Agent
 from livekit.plugins import faults as fakes
 
-from midcall.turns import Clerk, Plain, PlainErrand, awaiting, said, say
+from call_rig import said, say
+from midcall.turns import Clerk, Plain, PlainErrand, awaiting
 from support import events, reached, settle
 
 CARD = "4242 4242 4242 4242"

@@ -40,11 +40,11 @@ async def test_a_restart_is_logged_and_counted_once(faults, caplog, monkeypatch)
 @pytest.mark.parametrize("close_fails", [False, True])
 async def test_a_turn_in_which_the_vad_dies_is_ended_and_answered(faults, close_fails):
     line = await Line(faults).start()
-    line.microphone._frames.put_nowait(fakes.speech("hello"))
+    line.push(fakes.speech("hello"))
     await settle()
     faults.fail("vad.frame", ValueError(), times=1)
     faults.fail("vad.close", ValueError(), times=int(close_fails))
-    line.microphone._frames.put_nowait(tone(level=0))
+    line.push(tone(level=0))
     await reached(faults, "vad.frame", times=2)
     await settle(5)
     assert (line.session.user_state, line.answered) == ("listening", ["hello"])
@@ -55,7 +55,7 @@ async def test_a_caller_who_talks_on_through_a_restart_keeps_the_turn(faults):
     line = await Line(faults).start()
     for number, words in enumerate("abcdefghij"):
         faults.fail("vad.frame", ValueError(), times=int(number == 2))
-        line.microphone._frames.put_nowait(fakes.speech(words))
+        line.push(fakes.speech(words))
         await settle(0.1)
     assert (line.session.user_state, faults.visits("llm.request")) == ("speaking", 0)
     await line.say("k")
@@ -67,12 +67,12 @@ async def test_speech_from_before_a_restart_does_not_interrupt_its_own_answer(fa
     line = await Line(faults).start()
     faults.fail("vad.frame", ValueError(), times=2)
     for _ in range(2):
-        line.microphone._frames.put_nowait(tone())
+        line.push(tone())
         await settle(0.2)
     states = events(line.session, "user_state_changed")
     line.microphone.say("hello")
     for _ in range(30):
-        line.microphone._frames.put_nowait(tone(level=0))
+        line.push(tone(level=0))
         await settle(0.1)
     assert (faults.visits("vad.close"), states, line.answered) == (2, [], ["hello"])
 
@@ -226,7 +226,7 @@ async def test_the_scheduler_survives_an_output_that_fails_to_resume(faults):
     await line.start()
     line.session.say("Welcome.")
     await settle(0.1)
-    line.microphone._frames.put_nowait(tone())  # a sound, which pauses the output
+    line.push(tone())  # a sound, which pauses the output
     await reached(faults, "resume")
     await line.say("hello", 10)
     assert line.answered == ["hello"]

@@ -115,7 +115,7 @@ async def test_timestamps_allow_for_the_audio_that_was_kept(faults, monkeypatch)
     for tick in range(100):
         if tick in (50, 55):  # the second restart comes 2 s later
             line.session.stt.hang_up()
-        line.microphone._frames.put_nowait(tone(level=1))
+        line.push(tone(level=1))
         await settle(0.1)
     began_after = line.session.stt.newest.start_time_offset - first.start_time_offset
     assert began_after == pytest.approx(5.5, abs=0.25)
@@ -368,7 +368,7 @@ async def test_no_restart_delays_or_outlives_a_close(faults, seed):
             faults.fail(point, ValueError(), times=rng.randrange(1, 3))
             if point in ("stt.open", "end"):
                 line.session.stt.hang_up()
-        line.microphone._frames.put_nowait(tone())
+        line.push(tone())
         await settle(rng.choice([0, 0.01, 0.1, 0.15, 2.1]))
     began = now()
     await line.session.aclose()

@@ -12,8 +12,9 @@ from livekit.agents.llm.tool_context import ToolFlag
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
+from call_rig import said, say
 from livekit_hardened import close_report
-from midcall.turns import Clerk, Errand, awaiting, clash, outputs, said, say, tool
+from midcall.turns import Clerk, Errand, awaiting, clash, outputs, tool
 from support import ROOT, reached, settle
 
 

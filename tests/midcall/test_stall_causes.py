@@ -49,7 +49,7 @@ def source(stall):
 async def test_a_hang_is_named_once(faults, point, reply, realtime, cause, name, line):
     call = await Line(faults, [ToolCall(reply)] if reply else [], realtime=realtime).start()
     faults.hang(point)
-    await call.says(wait=0)
+    await call.say(wait=0)
     await reached(faults, point, faults.visits(point) + 1)
     await settle(60)
     assert [stall.cause for stall in call.stalls] == [cause]
@@ -63,7 +63,7 @@ async def test_a_hang_is_named_once(faults, point, reply, realtime, cause, name,
 async def test_silence_after_a_preamble_counts_from_its_last_word(faults):
     call = await Line(faults, [ToolCall("announce")]).start()
     faults.hang("tool")
-    await call.says(wait=0)
+    await call.say(wait=0)
     await reached(faults, "tool")
     ended = now()
     await settle(60)
@@ -102,7 +102,7 @@ async def test_a_reply_that_resumes_and_stops_again_stalls_twice(faults):
 async def test_an_output_that_never_finishes(faults, realtime):
     call = await Line(faults, realtime=realtime).start()
     faults.go_silent("audio_output.playout")
-    await call.says()
+    await call.say()
     assert call.named == [("audio_output", "AudioOutput.wait_for_playout")]
 
 
@@ -111,7 +111,7 @@ async def test_an_output_that_takes_a_long_reply_and_never_plays_it(faults):
     call.session.output.audio = PausingOutput(faults)
     await call.start()
     faults.hang("play")
-    await call.says(wait=11)
+    await call.say(wait=11)
     assert call.named == [("audio_output", "PausingOutput.wait_for_playout")]
     await call.end()
 
@@ -146,7 +146,7 @@ class Nodes(Clerk):
 async def test_a_custom_node_is_blamed_only_for_its_own_waits(faults, point, named):
     call = await Line(faults).start(Nodes(faults))
     faults.hang(point)
-    await call.says()
+    await call.say()
     assert call.named == [named]
     await call.end()
 
@@ -186,7 +186,7 @@ async def test_a_greeting(faults, point, greeting, named):
 async def test_a_handoff_that_waits_for_a_tool_in_the_background(faults):
     call = await Line(faults, [ToolCall("research")]).start()
     faults.hang("tool")
-    await call.says()
+    await call.say()
     call.session.update_agent(Clerk(faults, "next"))
     await settle(60)
     assert call.named == [("tool", "tool 'research'")]
@@ -196,8 +196,8 @@ async def test_a_handoff_that_waits_for_a_tool_in_the_background(faults):
 async def test_a_tool_that_hangs_after_its_agent_task(faults):
     call = await Line(faults, [ToolCall("survey"), ToolCall("record")]).start()
     faults.hang("surveyed")
-    await call.says()
-    await call.says("Ann")
+    await call.say()
+    await call.say("Ann")
     assert call.named == [("tool", "tool 'survey'")]
     await call.end()
 
@@ -208,7 +208,7 @@ async def test_the_voices_behind_an_adapter(faults, streaming):
     call = await Line(faults, tts=tts.FallbackAdapter(voices)).start()
     for name in "ab":
         faults.hang(f"{name}.{'stream' if streaming else 'synthesize'}")
-    await call.says(wait=25)
+    await call.say(wait=25)
     assert [stall.cause for stall in call.stalls] == ["tts"]
     assert call.stalls[0].name in ("a", "a and b")
     assert "_speak(" in source(call.stalls[0])
@@ -223,7 +223,7 @@ async def test_the_models_behind_an_adapter(faults, first_fails, name):
     faults.hang("b.request")
     if first_fails:
         faults.fail("a.request")
-    await call.says(wait=25)
+    await call.say(wait=25)
     assert call.named == [("llm", name)]
     assert 'at("request")' in source(call.stalls[0])
     await call.end()
@@ -234,7 +234,7 @@ async def test_the_realtime_model_behind_an_adapter(faults):
     models = [fakes.RealtimeModel(faults, name=name) for name in "ab"]
     call = await Line(faults, llm=llm.RealtimeModelFallbackAdapter(models)).start()
     faults.hang("a.reply")
-    await call.says(wait=11)
+    await call.say(wait=11)
     assert call.named == [("realtime", "a")]
     await call.end()
 
@@ -272,11 +272,11 @@ async def test_a_reply_that_has_failed_is_still_owed(faults, point, named, error
     options = SessionConnectOptions(llm_conn_options=once, tts_conn_options=once)
     call = await Line(faults, conn_options=options).start(Nodes(faults))
     faults.fail(point, times=1)
-    await call.says()
+    await call.say()
     assert call.named == [named]
     assert call.stalls[0].error == error
     assert "scripted" not in str(call.stalls[0])
-    await call.says()
+    await call.say()
     assert len(call.stalls) == 1
 
 
@@ -288,7 +288,7 @@ async def test_a_reply_that_fails_halfway(faults):
 
     call = await Line(faults, [words(3)]).start(Nodes(faults))
     faults.call("tts_node", break_off)
-    await call.says()
+    await call.say()
     assert call.named == [("node", "Nodes.tts_node")]
     assert call.stalls[0].error == "ValueError"
 
@@ -297,7 +297,7 @@ async def test_a_reply_that_fails_halfway(faults):
 async def test_a_realtime_reply_that_has_failed(faults):
     call = await Line(faults, realtime={}).start()
     faults.fail("realtime.reply", llm.RealtimeError("timed out"))
-    await call.says()
+    await call.say()
     assert call.named == [("realtime", "realtime")]
     assert call.stalls[0].error == "RealtimeError"
 
@@ -319,7 +319,7 @@ async def test_a_caller_who_repeats_hello_does_not_hide_it(faults, point, reply,
     faults.hang(point)
     began = now()
     while now() < began + 40:
-        await call.says("hello?", wait=every)
+        await call.say("hello?", wait=every)
     assert [stall.cause for stall in call.stalls] == [cause]
     assert call.times[0] - began == pytest.approx(10, abs=1.1)
     await call.end()
@@ -333,9 +333,9 @@ async def test_noises_that_pause_a_stuck_reply_do_not_hide_it(faults, point, cau
     call.session.output.audio = PausingOutput(faults)
     await call.start()
     faults.hang(point)
-    await call.says(wait=3)
+    await call.say(wait=3)
     for _ in range(3):
-        await call.makes_noise(1)
+        await call.hum(1)
         await settle(3)
     assert [stall.cause for stall in call.stalls] == [cause]
     await call.end()
@@ -345,8 +345,8 @@ async def test_the_time_in_which_the_caller_speaks_is_not_counted(faults):
     call = await Line(faults, [ToolCall("charge")]).start()
     faults.hang("tool")
     began = now()
-    await call.says(wait=4)
-    await call.makes_noise(30)
+    await call.say(wait=4)
+    await call.hum(30)
     await settle(60)
     assert call.times == [pytest.approx(began + 40)]
     await call.end()

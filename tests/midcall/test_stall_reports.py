@@ -42,7 +42,7 @@ def spans():
 async def stuck(faults, **options):
     call = await Line(faults, [ToolCall("look_up")], **options).start()
     faults.hang("tool")
-    await call.says(SECRET, wait=1)
+    await call.say(SECRET, wait=1)
     return call
 
 
@@ -62,7 +62,7 @@ async def test_one_warning_span_and_count_with_no_speech_in_them(
 
     faults.recover()
     await settle()
-    assert call.heard == ["All right then."]  # nothing was cancelled
+    assert call.replies == ["All right then."]  # nothing was cancelled
     await call.session.aclose()
     by_name = {span.name: span for span in spans.get_finished_spans()}
     span = by_name["stall"]
@@ -90,7 +90,7 @@ async def test_a_timeout_of_zero_reports_each_wait_once(faults, monkeypatch):
     monkeypatch.setenv("LIVEKIT_HARDENED_STALL_TIMEOUT", "0")
     call = await Line(faults, [words(20)]).start()
     faults.delay("llm.request", 3)
-    await call.says()
+    await call.say()
     assert call.named == [("llm", "llm")]
 
 
@@ -120,7 +120,7 @@ async def test_callbacks_that_raise_or_hang_harm_nothing(faults, caplog):
     faults.recover("tool")
     await settle()
     await call.session.aclose()
-    assert (faults.visits("callback"), call.heard) == (1, ["All right then."])
+    assert (faults.visits("callback"), call.replies) == (1, ["All right then."])
 
 
 async def test_a_callback_must_be_callable(faults):
@@ -145,7 +145,7 @@ async def test_callbacks_outlive_a_restart(faults):
     call = await Line(faults).start()
     faults.hang("llm.request")
     for _ in range(2):
-        await call.says()
+        await call.say()
         microphone, speaker = call.session.input.audio, call.session.output.audio
         await call.session.aclose()
         call.session.input.audio, call.session.output.audio = microphone, speaker
@@ -161,7 +161,7 @@ async def test_hanging_up_from_the_callback(faults, point, how):
     plain = lambda _: call.session.shutdown(drain=False)  # noqa: E731
     on_stall(call.session, plain if how == "shutdown" else lambda _: call.session.aclose())
     faults.hang(point)
-    await call.says(wait=140)  # the stall, and then `finish`
+    await call.say(wait=140)  # the stall, and then `finish`
     assert (len(call.stalls), len(closes), faults.still_open) == (1, 1, [])
 
 
@@ -187,7 +187,7 @@ async def test_dead_air_is_recorded_once_for_each_turn(faults, dead_air, realtim
     faults.delay("tool", 3)
     await settle(10)
     for said in ("one", "ignore me", "two", "three"):
-        await call.says(said)
+        await call.say(said)
     await call.session.aclose()
     assert dead_air == pytest.approx([1, 2.5, 5.5, 2.5], abs=0.25)
 
@@ -196,9 +196,9 @@ async def test_dead_air_is_recorded_once_for_each_turn(faults, dead_air, realtim
 async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air, speaking):
     call = await Line(faults).start()
     faults.hang("llm.request")
-    await call.says(wait=7)
+    await call.say(wait=7)
     if speaking:
-        call.session.input.audio._frames.put_nowait(tone())
+        call.push(tone())
         await settle()
     await call.session.aclose()
     assert dead_air == [pytest.approx(7)]
@@ -207,8 +207,8 @@ async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air,
 async def test_the_silences_around_a_hello_are_one_wait(faults, dead_air):
     call = await Line(faults).start()
     faults.hang("llm.request", times=1)
-    await call.says(wait=6)
-    await call.says("hello?")
+    await call.say(wait=6)
+    await call.say("hello?")
     assert dead_air == [pytest.approx(6.5, abs=0.25)]
     await call.end()
 
@@ -217,9 +217,9 @@ async def test_a_text_session_records_nothing(faults, dead_air):
     call = Line(faults)
     call.session.output.audio = None
     await call.start()
-    await call.says()
+    await call.say()
     await call.session.aclose()
-    assert (len(call.heard), dead_air) == (1, [])
+    assert (len(call.replies), dead_air) == (1, [])
 
 
 # The cost
@@ -239,7 +239,7 @@ async def test_no_timer_is_set_while_the_call_is_idle(faults, said, reply):
     call = await Line(faults, [reply]).start()
     assert our_timers() == []
     faults.delay("turn", 1)
-    await call.says(said, wait=1)
+    await call.say(said, wait=1)
     assert len(our_timers()) == 1
     await settle(3)
     assert our_timers() == []
@@ -256,13 +256,13 @@ async def test_the_watch_does_nothing_for_each_frame(faults):
 
         sys.setprofile(count)
         try:
-            await call.says()
+            await call.say()
         finally:
             sys.setprofile(None)
         return len(calls)
 
     call = await Line(faults, ["Yes.", words(0.3), words(8)]).start()
-    await call.says()
+    await call.say()
     assert await calls_in_a_turn() == await calls_in_a_turn() > 0
 
 
@@ -279,12 +279,12 @@ async def test_the_example_is_heard_during_the_stall_and_the_answer_follows(
     call = await Line(faults, [ToolCall("look_up")], realtime=realtime).start()
     example["handle_stalls"](call.session)
     faults.hang(point)
-    await call.says(wait=11)
-    assert call.heard == ["One moment, please."]
+    await call.say(wait=11)
+    assert call.replies == ["One moment, please."]
     assert call.session.output.audio.played == pytest.approx(0.3)
     faults.recover()
     await settle(60)
-    assert call.heard == ["One moment, please.", "All right then."]
+    assert call.replies == ["One moment, please.", "All right then."]
 
 
 async def test_the_example_waits_for_a_slow_tool(faults):
@@ -292,8 +292,8 @@ async def test_the_example_waits_for_a_slow_tool(faults):
     example["handle_stalls"](call.session)
     closes = events(call.session, "close")
     faults.delay("tool", 33)
-    await call.says(wait=100)
-    assert (closes, call.heard) == ([], [*["One moment, please."] * 3, "All right then."])
+    await call.say(wait=100)
+    assert (closes, call.replies) == ([], [*["One moment, please."] * 3, "All right then."])
 
 
 @pytest.mark.parametrize(("point", "sentences"), [("llm.request", 3), ("tts.stream", 0)])
@@ -302,8 +302,8 @@ async def test_the_example_hangs_up_in_the_end(faults, point, sentences):
     example["handle_stalls"](call.session)
     closes = events(call.session, "close")
     faults.hang(point)
-    await call.says(wait=100)
-    assert (len(closes), len(call.heard)) == (1, sentences)
+    await call.say(wait=100)
+    assert (len(closes), len(call.replies)) == (1, sentences)
 
 
 async def test_the_example_runs(monkeypatch, capsys):

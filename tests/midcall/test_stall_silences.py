@@ -34,9 +34,9 @@ PAUSING = {"interruption": {"mode": "vad", "resume_false_interruption": True}}
 async def test_a_turn_and_then_a_quiet_caller(faults, realtime, said, replies, answers):
     call = await Line(faults, replies, realtime=realtime).start()
     await settle(60)
-    await call.says(said, wait=120)
+    await call.say(said, wait=120)
     assert faults.visits("turn") == 1
-    assert len(call.heard) == answers
+    assert len(call.replies) == answers
     assert call.stalls == []
     await call.end()
 
@@ -44,9 +44,9 @@ async def test_a_turn_and_then_a_quiet_caller(faults, realtime, said, replies, a
 async def test_a_tool_in_the_background(faults):
     call = await Line(faults, [ToolCall("research")]).start()
     faults.hang("tool")
-    await call.says()
-    await call.says()
-    assert (faults.visits("tool"), call.heard, call.stalls) == (1, [REPLY] * 2, [])
+    await call.say()
+    await call.say()
+    assert (faults.visits("tool"), call.replies, call.stalls) == (1, [REPLY] * 2, [])
     await call.end()
 
 
@@ -54,8 +54,8 @@ async def test_an_on_enter_that_runs_for_the_whole_call(faults):
     faults.hang("clerk.greeted")
     call = await Line(faults).start(Clerk(faults, greeting=lambda session: session.say("Hi.")))
     await settle(60)
-    await call.says("ignore me")
-    assert (faults.visits("clerk.greeted"), call.heard, call.stalls) == (1, ["Hi."], [])
+    await call.say("ignore me")
+    assert (faults.visits("clerk.greeted"), call.replies, call.stalls) == (1, ["Hi."], [])
     await call.end()
 
 
@@ -64,11 +64,11 @@ async def test_a_manual_turn_that_is_not_committed(faults, preemptive):
     handling = {"turn_detection": "manual", "preemptive_generation": {"enabled": preemptive}}
     call = await Line(faults, turn_handling=handling).start()
     faults.hang("llm.request")
-    await call.says()
+    await call.say()
     call.session.commit_user_turn(skip_reply=True)
     await settle(60)
     assert call.stalls == []
-    await call.says()
+    await call.say()
     call.session.commit_user_turn()
     await settle(60)
     assert call.named == [("llm", "llm")]
@@ -78,7 +78,7 @@ async def test_a_manual_turn_that_is_not_committed(faults, preemptive):
 async def test_a_preemptive_reply_that_is_never_wanted(faults):
     call = await Line(faults, turn_handling={"preemptive_generation": {"enabled": True}}).start()
     faults.hang("llm.request")
-    await call.says("ignore me")
+    await call.say("ignore me")
     assert (faults.visits("llm.request"), call.stalls) == (1, [])
     await call.end()
 
@@ -86,7 +86,7 @@ async def test_a_preemptive_reply_that_is_never_wanted(faults):
 async def test_a_session_without_a_model(faults):
     call = await Line(faults, llm=None).start()
     faults.hang("turn")
-    await call.says()
+    await call.say()
     assert (faults.visits("turn"), call.stalls) == (1, [])
     await call.end()
 
@@ -99,7 +99,7 @@ async def test_a_session_without_audio(faults, how):
     await call.start()
     call.session.output.set_audio_enabled(how == "disabled during the wait")
     faults.hang("llm.request")
-    await call.says(wait=5)
+    await call.say(wait=5)
     call.session.output.set_audio_enabled(False)
     await settle(60)
     assert (faults.visits("llm.request"), call.stalls) == (1, [])
@@ -110,7 +110,7 @@ async def test_a_session_without_audio(faults, how):
 async def test_a_closing_session(faults, drain):
     call = await Line(faults, [ToolCall("charge")]).start()
     faults.hang("tool")
-    await call.says(wait=5)
+    await call.say(wait=5)
     call.session.shutdown(drain=drain)
     await settle(100)
     assert (faults.visits("tool"), call.stalls) == (1, [])
@@ -121,16 +121,16 @@ async def test_a_reply_that_is_queued_behind_a_long_one(faults):
     call.session.say(words(40))
     await settle()
     await call.session.generate_reply()  # the agent's state is "thinking" all the while
-    assert (len(call.heard), call.stalls) == (2, [])
+    assert (len(call.replies), call.stalls) == (2, [])
 
 
 async def test_a_long_reply_that_the_application_cuts_short(faults):
     call = await Line(faults, [words(40)]).start()
-    await call.says(wait=19)
+    await call.say(wait=19)
     faults.delay("llm.request", 9)
     call.session.interrupt()
     await call.session.generate_reply()
-    assert (len(call.heard), call.stalls) == (2, [])
+    assert (len(call.replies), call.stalls) == (2, [])
 
 
 async def test_a_node_that_raises_as_it_is_interrupted(faults):
@@ -143,7 +143,7 @@ async def test_a_node_that_raises_as_it_is_interrupted(faults):
 
     call = await Line(faults).start(Untidy(faults))
     faults.hang("llm_node")
-    await call.says(wait=2)
+    await call.say(wait=2)
     await call.session.interrupt()
     await settle(60)
     assert (faults.visits("llm_node"), call.stalls) == (1, [])
@@ -152,10 +152,10 @@ async def test_a_node_that_raises_as_it_is_interrupted(faults):
 
 async def test_an_output_that_is_replaced_during_a_long_reply(faults):
     call = await Line(faults, [words(40)]).start()
-    await call.says(wait=2)
+    await call.say(wait=2)
     call.session.output.audio = PausingOutput(faults)
     await settle(60)
-    assert (len(call.heard), call.stalls) == (1, [])
+    assert (len(call.replies), call.stalls) == (1, [])
 
 
 @pytest.mark.parametrize("by", ["caller", "application"])
@@ -163,21 +163,21 @@ async def test_a_paused_reply(faults, by):
     call = Line(faults, [words(20)], turn_handling=PAUSING)
     call.session.output.audio = output = PausingOutput(faults)
     await call.start()
-    await call.says(wait=2)
+    await call.say(wait=2)
     for _ in range(3):
         output.pause()  # upstream does so on a real VAD's inferences, which the fake lacks
-        await (call.makes_noise(25) if by == "caller" else settle(25))
+        await (call.hum(25) if by == "caller" else settle(25))
         await settle(2)
         output.resume()
         await settle(2)
-    assert call.heard == []
+    assert call.replies == []
     await settle(60)
-    assert (len(call.heard), call.stalls) == (1, [])
+    assert (len(call.replies), call.stalls) == (1, [])
 
 
 async def test_a_caller_who_talks_for_long_over_a_reply_that_is_due(faults):
     call = await Line(faults).start()
-    noise = asyncio.create_task(call.makes_noise(60))
+    noise = asyncio.create_task(call.hum(60))
     await settle()
     await call.session.say("Hello.")
     assert (noise.done(), call.stalls) == (True, [])
@@ -190,18 +190,18 @@ async def test_a_caller_who_talks_for_long_with_pauses(faults, probability, paus
     faults.delay("turn", 0.7)
     faults.delay("llm.request", 1)
     for _ in range(40):
-        await call.says("and then", wait=pause)
-    assert call.heard == []
+        await call.say("and then", wait=pause)
+    assert call.replies == []
     await settle(60)
-    assert (call.heard, call.stalls) == ([REPLY], [])
+    assert (call.replies, call.stalls) == ([REPLY], [])
 
 
 async def test_an_endpointing_delay_that_is_longer_than_the_timeout(faults):
     handling = {"turn_detection": Detector(faults, 0), "endpointing": {"max_delay": 19.5}}
     call = await Line(faults, turn_handling=handling).start()
     faults.delay("llm.request", 2)
-    await call.says()
-    assert (call.heard, call.stalls) == ([REPLY], [])
+    await call.say()
+    assert (call.replies, call.stalls) == ([REPLY], [])
 
 
 async def test_a_greeting_that_answering_machine_detection_holds_back(faults):
@@ -220,7 +220,7 @@ async def test_a_greeting_that_answering_machine_detection_holds_back(faults):
 async def test_a_cough(faults):
     call = await Line(faults).start()
     states = events(call.session, "user_state_changed")
-    await call.makes_noise(1)
+    await call.hum(1)
     await settle(60)
     assert (len(states), call.stalls) == (2, [])
 
@@ -256,7 +256,7 @@ async def test_a_server_that_announces_the_turn_after_its_reply(faults, reply):
         await call.session.interrupt()
     server.emit("input_speech_stopped", llm.InputSpeechStoppedEvent(False))
     await settle(60)
-    assert (len(call.heard), call.stalls) == (1, [])
+    assert (len(call.replies), call.stalls) == (1, [])
     await call.server_hears_a_turn()
     await settle(60)
     assert call.named == [("realtime", "realtime")]
@@ -315,9 +315,9 @@ async def test_a_healthy_call_whatever_the_caller_does(faults, seed):
         faults.call(point, lambda: asyncio.sleep(chance.uniform(0, 0.6)))
     for _ in range(12):
         if chance.random() < 0.3:
-            await call.makes_noise(chance.choice([0.2, 3, 15]))
+            await call.hum(chance.choice([0.2, 3, 15]))
         else:
-            await call.says(chance.choice(["hello", "hello", "ignore me"]), wait=0)
+            await call.say(chance.choice(["hello", "hello", "ignore me"]), wait=0)
         await settle(chance.choice([0.2, 1, 3, 8, 30]))
-    assert call.heard
+    assert call.replies
     assert call.stalls == []

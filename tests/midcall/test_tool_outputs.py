@@ -7,7 +7,8 @@ from livekit.agents import StopResponse, llm
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
-from midcall.turns import Clerk, Pipeline, Realtime, assert_answers, outputs, returning, said, tool
+from call_rig import said
+from midcall.turns import Clerk, Pipeline, Realtime, assert_answers, outputs, returning, tool
 from support import before, ends_within, events, our_logs, reached, settle
 
 both = pytest.mark.parametrize("kind", [Pipeline, Realtime])

@@ -5,7 +5,8 @@ from livekit.agents import Agent, llm
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
-from midcall.turns import Clerk, Pipeline, Plain, Realtime, outputs, returning, said, say, tool
+from call_rig import said, say
+from midcall.turns import Clerk, Pipeline, Plain, Realtime, outputs, returning, tool
 from support import before, settle
 
 

@@ -6,7 +6,8 @@ import pytest
 from livekit.agents.voice.transcription import TranscriptSynchronizer
 from livekit.plugins import faults as fakes
 
-from midcall.turns import Clerk, assert_answers, await_cancelled_task, said, say
+from call_rig import said, say
+from midcall.turns import Clerk, assert_answers, await_cancelled_task
 from support import ends_within, events, reached, settle
 
 

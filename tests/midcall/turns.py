@@ -6,7 +6,7 @@ from livekit.agents import Agent, AgentTask, function_tool, llm
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.realtime import RealtimeSession
 
-from support import settle
+from call_rig import said, say
 
 
 class Doors:
@@ -75,17 +75,8 @@ async def await_cancelled_task():
     await task
 
 
-def said(context, role=None):
-    return [m.text_content for m in context.messages() if m.role == (role or m.role) != "system"]
-
-
 def outputs(context):
     return [item for item in context.items if item.type == "function_call_output"]
-
-
-async def say(session, words, wait=5):
-    session.input.audio.say(words)
-    await settle(wait)
 
 
 async def assert_answers(session):

@@ -1,23 +1,26 @@
 """A call on the official plugins, each as primary and backup, with a stdio MCP server."""
 
 import asyncio
+import contextlib
 import json
+import math
 import sys
 from pathlib import Path
 
 import aiohttp
 import openai.resources.chat  # noqa: F401  # loaded lazily, it would block the loop in a timed turn
 import psutil
-from livekit.agents import Agent, APIConnectOptions, llm, mcp, stt, tts
+from livekit.agents import Agent, APIConnectOptions, function_tool, llm, mcp, stt, tts, utils
 from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import cartesia, deepgram
 from livekit.plugins import openai as openai_plugin
-from livekit.plugins.faults import Faults, offline_session
-from livekit.plugins.faults.audio import FRAME_SECONDS, AudioInput, AudioOutput, tone
+from livekit.plugins.faults import Faults
+from livekit.plugins.faults.audio import AudioOutput
 
-from livekit_hardened import TeardownBudget, set_teardown_budget
+from call_rig import CallRig
+from livekit_hardened import TeardownBudget, set_hedge_delay, set_teardown_budget
 from plugins.servers import LEVELS, SAMPLE_RATE, Cartesia, Deepgram, OpenAI, amount_in
-from support import ends_within, events, now
+from support import ends_within, now
 
 BUDGET = TeardownBudget(drain=2.0, close=2.0)
 SLACK = 2.0  # for a busy machine; the total stays under aiohttp's 10 s wait for a close frame
@@ -52,20 +55,16 @@ def exchange(*, stt="primary", llm="primary"):
     ]
 
 
-class Microphone(AudioInput):
-    async def keep_quiet(self, seconds):
-        """A real microphone goes on sending frames while nobody speaks."""
-        for _ in range(round(seconds / FRAME_SECONDS)):
-            self._frames.put_nowait(tone(level=0))
-            await asyncio.sleep(FRAME_SECONDS)
-
-
 class Speaker(AudioOutput):
     def __init__(self, faults):
         super().__init__(faults)
-        self.samples = []
+        self.forget()
+
+    def forget(self):
+        self.samples, self.first_frame_at = [], math.inf
 
     async def capture_frame(self, frame):
+        self.first_frame_at = min(self.first_frame_at, now())
         await super().capture_frame(frame)
         self.samples.extend(frame.data)
 
@@ -95,7 +94,50 @@ class Pair:
             self.changes.append(f"{server.name} {'up' if event.available else 'down'}")
 
 
-class Call:
+class PluginCall(CallRig):
+    """Leaves every retry and timeout at its default. `async with` calls the subclass's `set_up`."""
+
+    def __init__(self, hedge_delay=None):
+        self._hedge_delay, self._stack = hedge_delay, contextlib.AsyncExitStack()
+        self.tool_runs, self.on_tool = 0, lambda: None
+
+    async def __aenter__(self):
+        await self._stack.enter_async_context(utils.http_context.open())
+        await self.set_up()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    def close_later(self, *resources):
+        for resource in resources:
+            self._stack.push_async_callback(resource.aclose)
+
+    async def serve(self, *servers):
+        for server in servers:
+            await server.start()
+            self.close_later(server)
+
+    def use(self, pair):
+        """Returns the pair's adapter."""
+        if self._hedge_delay is not None:
+            set_hedge_delay(pair.adapter, self._hedge_delay)
+        self.close_later(*pair.plugins, pair.adapter)
+        return pair.adapter
+
+    async def answer(self, *, tool):
+        @function_tool
+        async def balance():
+            """Look the balance up."""
+            self.tool_runs += 1
+            self.on_tool()
+            return "42 euros"
+
+        self.close_later(self.session)
+        await self.session.start(Agent(instructions="Be brief.", tools=[balance] * tool))
+
+
+class Call(CallRig):
     """`async with` starts the servers. `start()` answers the call, so faults can come first."""
 
     def __init__(self, folder, *, stt_timeout=30.0, llm_timeout=30.0, tts_timeout=30.0):
@@ -148,9 +190,9 @@ class Call:
             args=[str(path) for path in (program, self._pid, self._mcp_requests)],
             client_session_timeout_seconds=60,
         )
-        faults = Faults()
-        self.session = offline_session(
-            faults,
+        self.build(
+            Faults(),
+            speaker=Speaker,
             stt=self.stt.adapter,
             llm=self.llm.adapter,
             tts=self.tts.adapter,
@@ -162,20 +204,17 @@ class Call:
                 tts_conn_options=APIConnectOptions(timeout=self._timeouts[2])
             ),
         )
-        self.microphone = self.session.input.audio = Microphone(faults)
-        self.speaker = self.session.output.audio = Speaker(faults)
-        self.closes, self.errors = events(self.session, "close"), events(self.session, "error")
         set_teardown_budget(self.session, BUDGET)
         await self.session.start(Agent(instructions="You are a bank teller."))
         self._child = psutil.Process(int(self._pid.read_text()))
 
     async def ask(self, seconds=PATIENCE):
         """Ask for the balance, and return the voices that answered."""
-        replies = self._replies()
-        self.speaker.samples.clear()
+        replies = len(self.replies)
+        self.speaker.forget()
         self.microphone.say("balance please")
         assert await comes_true(
-            lambda: self._replies() > replies and self.session.agent_state == "listening", seconds
+            lambda: len(self.replies) > replies and self.session.agent_state == "listening", seconds
         ), f"no reply: {self.transcript()}"
         return self.speaker.voices()
 
@@ -221,9 +260,6 @@ class Call:
     def _client_tasks(self):
         """The servers share the loop, and all their tasks are aiohttp's request handlers."""
         return [t for t in asyncio.all_tasks() - self._test_tasks if not runs(t, "RequestHandler.")]
-
-    def _replies(self):
-        return sum(line.startswith("assistant") for line in self.transcript())
 
 
 def runs(task, prefix):

@@ -3,20 +3,17 @@ default. The dead-air benchmark uses it too.
 """
 
 import asyncio
-import contextlib
-import math
 
 import openai.resources.responses  # noqa: F401  # loaded lazily, it would block a timed turn
-from livekit.agents import Agent, function_tool, inference, llm, tts, utils
+from livekit.agents import inference, llm, tts
 from livekit.plugins import cartesia, elevenlabs
 from livekit.plugins import openai as openai_plugin
-from livekit.plugins.faults import Faults, offline_session
+from livekit.plugins.faults import Faults
 
-from livekit_hardened import set_hedge_delay
-from plugins.call import Pair, Speaker
+from plugins.call import Pair, PluginCall, Speaker
 from plugins.inference_servers import CREDENTIALS, InferenceLLM, InferenceTTS
 from plugins.servers import SAMPLE_RATE, Cartesia, ElevenLabs, OpenAI, Responses
-from support import events, now
+from support import now
 
 KEY = {"api_key": "dummy"}
 
@@ -58,67 +55,30 @@ TTSS = {
 }
 
 
-class TimedSpeaker(Speaker):
-    def __init__(self, faults):
-        super().__init__(faults)
-        self.first_frame_at = math.inf
-
-    async def capture_frame(self, frame):
-        self.first_frame_at = min(self.first_frame_at, now())
-        await super().capture_frame(frame)
-
-
-class DefaultCall:
+class DefaultCall(PluginCall):
     """On the plugins named, of `LLMS` and `TTSS`. `tested` is the pair of the first."""
 
     def __init__(self, *plugins, hedge_delay=None, tool=False):
+        super().__init__(hedge_delay)
         self._llm = LLMS[next((name for name in plugins if name in LLMS), "openai_chat")]
         self._tts = TTSS[next((name for name in plugins if name in TTSS), "cartesia")]
         self.llm, self.tts = Pair(self._llm[0]), Pair(self._tts[0])
         self.tested = self.llm if plugins[0] in LLMS else self.tts
-        self._hedge_delay, self._tool = hedge_delay, tool
-        self.tool_runs = 0
+        self._tool = tool
 
-    async def __aenter__(self):
-        @function_tool
-        async def balance():
-            """Look the balance up."""
-            self.tool_runs += 1
-            return "42 euros"
-
-        self._stack = stack = contextlib.AsyncExitStack()
-        await stack.enter_async_context(utils.http_context.open())
-        for server in (*self.llm.servers, *self.tts.servers):
-            await server.start()
-            stack.push_async_callback(server.aclose)
+    async def set_up(self):
+        await self.serve(*self.llm.servers, *self.tts.servers)
         self.llm.connect("llm", self._llm[1], llm.FallbackAdapter)
         self.tts.connect("tts", self._tts[1], tts.FallbackAdapter)
-        for pair in (self.llm, self.tts):
-            set_hedge_delay(pair.adapter, self._hedge_delay)
-            for provider in (*pair.plugins, pair.adapter):
-                stack.push_async_callback(provider.aclose)
-
-        faults = Faults()
-        self.session = offline_session(faults, stt=None, llm=self.llm.adapter, tts=self.tts.adapter)
-        self.speaker = self.session.output.audio = TimedSpeaker(faults)
-        self.errors = events(self.session, "error")
-        stack.push_async_callback(self.session.aclose)
-        await self.session.start(Agent(instructions="Be brief.", tools=[balance] * self._tool))
-        return self
-
-    async def __aexit__(self, *_):
-        await self._stack.aclose()
+        models = {"stt": None, "llm": self.use(self.llm), "tts": self.use(self.tts)}
+        self.build(Faults(), speaker=Speaker, **models)
+        await self.answer(tool=self._tool)
 
     async def ask(self, patience=30):
         """Run a turn. Returns the silence before the reply, infinite if none came in time."""
-        self.speaker.samples.clear()
-        self.speaker.first_frame_at, began = math.inf, now()
+        self.speaker.forget()
+        began = now()
         reply = self.session.generate_reply(user_input="balance please")
         await asyncio.wait([asyncio.ensure_future(reply.wait_for_playout())], timeout=patience)
         reply.interrupt()
         return self.speaker.first_frame_at - began
-
-    @property
-    def replies(self):
-        messages = [item for item in self.session.history.items if item.type == "message"]
-        return [item.text_content.strip() for item in messages if item.role == "assistant"]

@@ -1,20 +1,16 @@
 """A spoken call on LiveKit Inference's stand-in, with every retry and timeout at its default."""
 
-import contextlib
-import math
 import os
 from unittest import mock
 
 from livekit import rtc
-from livekit.agents import Agent, function_tool, inference, llm, stt, tts, utils
-from livekit.plugins.faults import Faults, offline_session, speech
+from livekit.agents import inference, llm, stt, tts
+from livekit.plugins.faults import Faults, speech
 
-from livekit_hardened import set_hedge_delay
-from plugins.call import PATIENCE, Pair, comes_true
-from plugins.default_call import TimedSpeaker
+from call_rig import OpenMicrophone
+from plugins.call import PATIENCE, Pair, PluginCall, Speaker, comes_true
 from plugins.inference_servers import Gateway, InferenceLLM, InferenceSTT, InferenceTTS
-from plugins.stt_call import OpenMicrophone
-from support import events, now
+from support import now
 
 MODELS = {
     "stt": ("deepgram/nova-3", "assemblyai/universal-streaming"),
@@ -40,51 +36,40 @@ class Microphone(OpenMicrophone):
         return rtc.AudioFrame(data.tobytes(), self.RATE, 1, self.SAMPLES)
 
 
-class InferenceCall:
+class InferenceCall(PluginCall):
     """`async with` starts the gateway. `start()` answers the call, so faults can come first.
 
     Without `adapters`, the session is given the primaries' model strings.
     """
 
     def __init__(self, *, adapters=True, hedge_delay=None, tool=True):
+        super().__init__(hedge_delay)
         self.pairs = {kind: Pair(server) for kind, (server, _, _) in _KINDS.items()}
         self.stt, self.llm, self.tts = self.pairs.values()
-        self._adapters, self._hedge_delay, self._tool = adapters, hedge_delay, tool
-        self.tool_runs = 0
+        self._adapters, self._tool = adapters, tool
 
-    async def __aenter__(self):
-        self._stack = stack = contextlib.AsyncExitStack()
-        await stack.enter_async_context(utils.http_context.open())
+    async def set_up(self):
         routes = [zip(MODELS[kind], pair.servers, strict=True) for kind, pair in self.pairs.items()]
         self.gateway = Gateway({model: server for route in routes for model, server in route})
-        await self.gateway.start()
-        stack.push_async_callback(self.gateway.aclose)
-        return self
+        await self.serve(self.gateway)
 
     async def __aexit__(self, *_):
         for server in self.stt.servers:
             if server.hits["frozen"]:  # or the plugin waits 10 s for its goodbye
                 server.disconnect()
-        await self._stack.aclose()
+        await super().__aexit__()
 
     async def start(self):
-        @function_tool
-        async def balance():
-            """Look the balance up."""
-            self.tool_runs += 1
-            return "42 euros"
-
-        faults = Faults()
         with mock.patch.dict(os.environ, self.gateway.environment):
-            models = {kind: self._model(kind) for kind in MODELS}
-            self.session = offline_session(faults, session_close_transcript_timeout=0.1, **models)
-        for kind in MODELS:
-            self._stack.push_async_callback(getattr(self.session, kind).aclose)
-        self.microphone = self.session.input.audio = Microphone(faults)
-        self.speaker = self.session.output.audio = TimedSpeaker(faults)
-        self.errors = events(self.session, "error")
-        self._stack.push_async_callback(self.session.aclose)
-        await self.session.start(Agent(instructions="Be brief.", tools=[balance] * self._tool))
+            self.build(
+                Faults(),
+                microphone=Microphone,
+                speaker=Speaker,
+                session_close_transcript_timeout=0.1,
+                **{kind: self._model(kind) for kind in MODELS},
+            )
+        self.close_later(*(getattr(self.session, kind) for kind in MODELS))
+        await self.answer(tool=self._tool)
 
     def _model(self, kind):
         if not self._adapters:
@@ -92,23 +77,14 @@ class InferenceCall:
         _, provider, adapter = _KINDS[kind]
         pair = self.pairs[kind]
         pair.adapt(kind, [provider(model) for model in MODELS[kind]], adapter)
-        if self._hedge_delay is not None:
-            set_hedge_delay(pair.adapter, self._hedge_delay)
-        for plugin in pair.plugins:
-            self._stack.push_async_callback(plugin.aclose)
-        return pair.adapter
+        return self.use(pair)
 
     async def ask(self, patience=PATIENCE):
         """Run a turn. Returns the silence before the reply, infinite if none came in time."""
-        replies = len(self.said_by("assistant"))
-        self.speaker.samples.clear()
-        self.speaker.first_frame_at = math.inf
+        replies = len(self.replies)
+        self.speaker.forget()
         self.microphone.words.extend(["balance", "please"])
         await comes_true(lambda: not self.microphone.words)
         began = now()
-        await comes_true(lambda: len(self.said_by("assistant")) > replies, patience)
+        await comes_true(lambda: len(self.replies) > replies, patience)
         return self.speaker.first_frame_at - began
-
-    def said_by(self, role):
-        messages = [item for item in self.session.history.items if item.type == "message"]
-        return [item.text_content.strip() for item in messages if item.role == role]

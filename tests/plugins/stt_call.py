@@ -2,19 +2,15 @@
 at its default. The dead-air benchmark uses it too.
 """
 
-import asyncio
-import contextlib
 import math
-from collections import deque
 
-from livekit.agents import Agent, stt, utils
+from livekit.agents import stt
 from livekit.plugins import assemblyai, deepgram, elevenlabs, openai
-from livekit.plugins.faults import AudioInput, Faults, offline_session, speech
-from livekit.plugins.faults.audio import FRAME_SECONDS, tone
+from livekit.plugins.faults import Faults
 
-from livekit_hardened import set_hedge_delay
+from call_rig import OpenMicrophone
 from plugins import stt_servers
-from plugins.call import Pair, comes_true
+from plugins.call import Pair, PluginCall, comes_true
 from plugins.servers import SAMPLE_RATE
 from support import now
 
@@ -37,56 +33,33 @@ STTS = {
 }
 
 
-class OpenMicrophone(AudioInput):
-    """Sends a frame every 0.1 s, with a word in it or silent."""
-
-    def __init__(self, faults):
-        super().__init__(faults)
-        self.words, self._next_at = deque(), now()
-
-    async def __anext__(self):
-        self._next_at += FRAME_SECONDS
-        await asyncio.sleep(self._next_at - now())
-        return self.next_frame()
-
-    def next_frame(self):
-        return speech(self.words.popleft()) if self.words else tone(level=0)
-
-
-class SttCall:
+class SttCall(PluginCall):
     """`async with` starts the servers. `start()` answers the call, so faults can come first."""
 
     def __init__(self, plugin, hedge_delay=None):
+        super().__init__(hedge_delay)
         server, self._plugin = STTS[plugin]
-        self.stt, self._hedge_delay = Pair(server), hedge_delay
+        self.stt = Pair(server)
         self.primary, self.backup = self.stt.servers
 
-    async def __aenter__(self):
-        self._stack = stack = contextlib.AsyncExitStack()
-        await stack.enter_async_context(utils.http_context.open())
-        for server in self.stt.servers:
-            await server.start()
-            stack.push_async_callback(server.aclose)
+    async def set_up(self):
+        await self.serve(*self.stt.servers)
         self.stt.connect("stt", self._plugin, stt.FallbackAdapter)
-        set_hedge_delay(self.stt.adapter, self._hedge_delay)
-        for provider in (*self.stt.plugins, self.stt.adapter):
-            stack.push_async_callback(provider.aclose)
-        return self
 
     async def __aexit__(self, *_):
         for server in self.stt.servers:
             if server.fault == "frozen":  # or the plugin waits 10 s for its goodbye
                 server.disconnect()
-        await self._stack.aclose()
+        await super().__aexit__()
 
     async def start(self):
-        faults = Faults()
-        self.session = offline_session(
-            faults, stt=self.stt.adapter, session_close_transcript_timeout=0.1
+        self.build(
+            Faults(),
+            microphone=OpenMicrophone,
+            stt=self.use(self.stt),
+            session_close_transcript_timeout=0.1,
         )
-        self.microphone = self.session.input.audio = OpenMicrophone(faults)
-        self._stack.push_async_callback(self.session.aclose)
-        await self.session.start(Agent(instructions=""))
+        await self.answer(tool=False)
 
     async def ask(self, words, patience=20):
         """Returns the silence from the last word to the reply, infinite if none came in time."""
@@ -99,5 +72,4 @@ class SttCall:
 
     @property
     def heard(self):
-        messages = [item for item in self.session.history.items if item.type == "message"]
-        return [item.text_content for item in messages if item.role == "user"]
+        return self.said_by("user")

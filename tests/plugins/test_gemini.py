@@ -1,22 +1,20 @@
 """Gemini 3 refuses another model's tool call, so a turn's tool chain cannot move to it."""
 
-import contextlib
 import functools
 import os
 from unittest import mock
 
 import pytest
 from google.genai.types import HttpOptions
-from livekit.agents import Agent, function_tool, llm
+from livekit.agents import llm
 from livekit.plugins import google
-from livekit.plugins.faults import Faults, offline_session
+from livekit.plugins.faults import Faults
 
-from livekit_hardened import set_hedge_delay
-from plugins.call import PATIENCE, Pair, comes_true, given
+from plugins.call import PATIENCE, Pair, PluginCall, comes_true, given
 from plugins.default_call import LLMS
 from plugins.gemini_server import Gemini
 from plugins.servers import OpenAI
-from support import ends_within, events
+from support import ends_within
 
 pytestmark = pytest.mark.real_time
 regression = pytest.mark.regression
@@ -31,37 +29,18 @@ def plugin_for(server):
         return google.LLM(model="gemini-3-flash", api_key="x", vertexai=False, http_options=patient)
 
 
-class Bank:
+class Bank(PluginCall):
     def __init__(self, primary, backup, *, hedge_delay=None, attempt_timeout=30):
-        self.llm, self._hedge_delay = Pair(primary, backup), hedge_delay
+        super().__init__(hedge_delay)
+        self.llm = Pair(primary, backup)
         self.primary, self.backup = self.llm.servers
         self._adapter = functools.partial(llm.FallbackAdapter, attempt_timeout=attempt_timeout)
-        self.tool_runs, self.on_tool = 0, lambda: None
 
-    async def __aenter__(self):
-        @function_tool
-        async def balance():
-            """Look the balance up."""
-            self.tool_runs += 1
-            self.on_tool()
-            return "42 euros"
-
-        self._stack = stack = contextlib.AsyncExitStack()
-        for server in self.llm.servers:
-            await server.start()
-            stack.push_async_callback(server.aclose)
+    async def set_up(self):
+        await self.serve(*self.llm.servers)
         self.llm.adapt("llm", [*map(plugin_for, self.llm.servers)], self._adapter)
-        set_hedge_delay(self.llm.adapter, self._hedge_delay)
-        for provider in (*self.llm.plugins, self.llm.adapter):
-            stack.push_async_callback(provider.aclose)
-        self.session = offline_session(Faults(), stt=None, llm=self.llm.adapter)
-        self.errors = events(self.session, "error")
-        stack.push_async_callback(self.session.aclose)
-        await self.session.start(Agent(instructions="Be brief.", tools=[balance]))
-        return self
-
-    async def __aexit__(self, *_):
-        await self._stack.aclose()
+        self.build(Faults(), stt=None, llm=self.use(self.llm))
+        await self.answer(tool=True)
 
     async def ask(self):
         """Returns the name of the server that read the balance out."""

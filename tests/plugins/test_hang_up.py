@@ -46,7 +46,7 @@ async def test_while_the_stt_owes_a_transcript(tmp_path):
         call.microphone.say("balance please")
         await struck(call.stt.primary)
         # Upstream waits only if its latest transcript is more than half a second old.
-        await call.microphone.keep_quiet(0.6)
+        await call.stay_quiet(0.6, every=0.1)
         await call.hang_up()
         assert close_report(call.session).forced
         assert call.transcript() == exchange()

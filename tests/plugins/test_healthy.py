@@ -43,7 +43,7 @@ async def test_a_caller_may_be_quiet_for_longer_than_the_timeout(tmp_path):
     async with Call(tmp_path, stt_timeout=SHORT_TIMEOUT, tts_timeout=SHORT_TIMEOUT) as call:
         await call.start()
         await given(lambda: call.stt.primary.streams, "the STT connects")
-        await call.microphone.keep_quiet(2 * SHORT_TIMEOUT)
+        await call.stay_quiet(2 * SHORT_TIMEOUT, every=0.1)
         await call.ask()
         await call.hang_up()
         assert call.transcript() == exchange()

@@ -5,9 +5,10 @@ from aiohttp import web
 from livekit.agents import Agent, utils
 from livekit.plugins.faults import Faults, offline_session
 
+from call_rig import OpenMicrophone
 from plugins import stt_servers
 from plugins.call import comes_true, given
-from plugins.stt_call import STTS, OpenMicrophone
+from plugins.stt_call import STTS
 
 pytestmark = [pytest.mark.real_time, pytest.mark.regression]
 

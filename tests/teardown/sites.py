@@ -10,9 +10,10 @@ from livekit.agents.llm.async_toolset import AsyncToolset
 from livekit.agents.voice import io
 from livekit.agents.voice.amd import AMD
 from livekit.plugins import faults as fakes
-from livekit.plugins.faults import ToolCall, offline_session
+from livekit.plugins.faults import ToolCall
 
-from support import before, events, reached, settle
+from call_rig import CallRig
+from support import before, reached, settle
 from teardown.parts import MCPServer, job_context
 
 LONG_REPLY = " ".join(["word"] * 20)
@@ -113,11 +114,11 @@ class TurnDetector:
         return 1.0
 
 
-class Phone:
+class Phone(CallRig):
     """A session with one of everything, and the moves that bring it to each site."""
 
     def __init__(self, faults, agent=Caller, realtime=False, turn_detector=False):
-        self.faults, self.replies = faults, []
+        self.script = []
 
         @function_tool
         async def in_background(context: RunContext):
@@ -125,12 +126,12 @@ class Phone:
             await context.update("working")
             await faults.at("background.tool")
 
-        replies = iter(lambda: self.replies.pop(0) if self.replies else LONG_REPLY, None)
+        replies = iter(lambda: self.script.pop(0) if self.script else LONG_REPLY, None)
         nested = [fakes.Toolset(faults, name=name) for name in ("inner", "sibling")]
         options = {"llm": fakes.RealtimeModel(faults, replies)} if realtime else {}
         if turn_detector:
             options["turn_handling"] = {"turn_detection": TurnDetector(faults)}
-        self.session = offline_session(
+        super().__init__(
             faults,
             replies,
             tools=[
@@ -142,7 +143,6 @@ class Phone:
         )
         self.session.output.transcription = Captions(faults)
         self.agent = agent(faults)
-        self.closes = events(self.session, "close")
         self.starting = None
 
     @property
@@ -157,8 +157,7 @@ class Phone:
         return [name for name in self.faults.still_open if name not in kept]
 
     async def start(self):
-        await self.session.start(self.agent)
-        await settle(0.1)
+        await super().start(self.agent, wait=0.1)
 
     async def start_in_a_room(self):
         self.session.output.transcription = self.session.output.audio = None
@@ -185,11 +184,11 @@ class Phone:
         self.starting = asyncio.create_task(self.session.start(self.agent))
 
     async def reply(self, reply=LONG_REPLY):
-        self.replies.append(reply)
+        self.script.append(reply)
         self.session.generate_reply(user_input="hello")
 
     async def speak(self):
-        self.session.input.audio.say("hello")
+        self.microphone.say("hello")
 
     async def goodbye(self):
         self.session.say(LONG_REPLY, allow_interruptions=False)

@@ -68,7 +68,7 @@ async def test_the_receipt_of_a_slow_payment(faults):
     phone = Phone(faults)
     await phone.start()
     faults.delay("agent.tool", 25)
-    phone.replies += [ToolCall("pay"), "That is paid."]
+    phone.script += [ToolCall("pay"), "That is paid."]
 
     @llm.function_tool
     async def pay():

@@ -79,7 +79,7 @@ async def test_the_applications_tasks_survive(faults, started_in, forced):
         faults.call(point, hook)
     if forced:
         faults.swallow_cancellation("session_tools.close")
-    phone.replies.append(ToolCall("look_up"))
+    phone.script.append(ToolCall("look_up"))
     await phone.start()
     await phone.speak()
     await reached(faults, "agent.tool")

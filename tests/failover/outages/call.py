@@ -9,6 +9,7 @@ import re
 from livekit.agents import Agent, function_tool, llm, stt, tts
 from livekit.plugins import faults as fakes
 
+from call_rig import CallRig
 from failover.outages.line import VAD, Microphone, Speaker, sound_of
 from failover.outages.providers import Server, make_llm, make_stt, make_tts
 from livekit_hardened import set_hedge_delay
@@ -76,7 +77,7 @@ def run(plan):
     return fakes.run(call.run())
 
 
-class _Call:
+class _Call(CallRig):
     def __init__(self, plan):
         self.plan, self.record, self.faults = plan, Record(), fakes.Faults()
         self.rng = random.Random(plan.seed)
@@ -84,14 +85,15 @@ class _Call:
 
     async def run(self):
         record, faults = self.record, self.faults
-        session = self.session = fakes.offline_session(
+        self.build(
             faults,
+            microphone=Microphone,
+            speaker=Speaker,
             vad=VAD(faults),
             turn_handling={"preemptive_generation": {"enabled": self.plan.preemptive}},
             **self._adapters(),
         )
-        self.microphone = session.input.audio = Microphone(faults)
-        self.speaker = session.output.audio = Speaker(faults)
+        session = self.session
         session.on("close", lambda event: record.closes.append((now(), event.reason.value)))
         session.on("error", lambda event: record.note("session", f"error {event.error.type}"))
         session.on("user_input_transcribed", lambda: self.transcribed_at.append(now()))
@@ -111,8 +113,7 @@ class _Call:
         await self._look_for_leftovers()
 
         record.heard = self._heard()
-        messages = [item for item in session.history.items if item.type == "message"]
-        record.history = [(item.role, item.text_content) for item in messages]
+        record.history = [(item.role, item.text_content) for item in session.history.messages()]
         return record
 
     async def _look_for_leftovers(self):
