@@ -1,11 +1,12 @@
 """Reliability fixes for livekit-agents. Installing the package applies them."""
 
 from .aio.report import CloseReport, Location, StepReport
-from .budgets import TeardownBudget
-from .call.api import close_report, on_stall, set_teardown_budget
-from .call.stall import Stall
 from .providers.hedging import set_hedge_delay
-from .registry import FixStatus, install, status
+from .registry import install, status
+from .runtime.budgets import TeardownBudget
+from .runtime.status import FixStatus
+from .session.api import close_report, on_stall, set_teardown_budget
+from .session.stall import Stall
 
 __all__ = [
     "CloseReport",

@@ -6,7 +6,7 @@ import json
 import sys
 
 from .registry import status
-from .settings import HardeningError
+from .runtime.settings import HardeningError
 
 
 def main() -> int:

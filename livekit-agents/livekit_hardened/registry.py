@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
-from . import settings
 from .patching import Patch
-from .seams import parse_release
+from .patching.releases import parse_release
+from .runtime import settings
+from .runtime.logs import log_own_error
+from .runtime.status import FixStatus, states
 
 OLDEST_TESTED, NEWEST_TESTED = "1.6.4", "1.9.0"
-
-State = Literal["active", "already upstream", "disabled", "unavailable"]
-
-
-@dataclass(frozen=True)
-class FixStatus:
-    name: str
-    state: State
-    reason: str
-    needed: bool = True
-    """False where this release has no such defect, or the fix is not offered for it."""
 
 
 @dataclass(frozen=True)
 class _Fix:
     name: str
-    module: str
+    """Also that of its module in `fixes/`."""
     guarantee: str
     package: str = "livekit.agents"
     offered_from: str | None = None
@@ -36,46 +28,41 @@ class _Fix:
 
 
 _FIXES = (
-    _Fix("tagger", "tagger", "one outcome, and a reason only with its outcome"),
-    _Fix("event_emitter", "event_emitter", "every handler runs, in order", package="livekit.rtc"),
-    _Fix("speech_id", "speech_id", "every metrics handler sees speech_id"),
-    _Fix("tts_audio", "failover.tts_audio", "TTS failover keeps flushes, retries and channels"),
-    _Fix("tts_failover", "failover.tts_failover", "TTS silence fails over; true availability"),
-    _Fix("tts_recovery", "failover.tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
-    _Fix("stt_failover", "failover.stt_failover", "STT failover loses no audio; probes redial"),
-    _Fix("llm_failover", "failover.llm_failover", "LLM silence fails over; true availability"),
+    _Fix("tagger", "one outcome, and a reason only with its outcome"),
+    _Fix("event_emitter", "every handler runs, in order", package="livekit.rtc"),
+    _Fix("speech_id", "every metrics handler sees speech_id"),
+    _Fix("tts_audio", "TTS failover keeps flushes, retries and channels"),
+    _Fix("tts_failover", "TTS silence fails over; true availability"),
+    _Fix("tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
+    _Fix("stt_failover", "STT failover loses no audio; probes redial"),
+    _Fix("llm_failover", "LLM silence fails over; true availability"),
     _Fix(
         "realtime_failover",
-        "failover.realtime_failover",
         "a swap ends on a live model, in bounded time",
         offered_from="1.6.5",
     ),
     _Fix(
         "decision_failover",
-        "failover.decision_failover",
         "a stuck decision model fails over; its probes end",
         offered_from="1.9.0",
     ),
-    _Fix("stt_stream_adapter", "stt_stream_adapter", "usage and retries count once"),
-    _Fix("connection_pool", "connection_pool", "no socket blocks or outlives the pool"),
-    _Fix("loop_restart", "midcall.loops", "one error leaves no call deaf or mute"),
-    _Fix("handler_errors", "midcall.handler_errors", "an event handler's error ends nothing"),
-    _Fix("turn_errors", "midcall.turn_errors", "a failed turn fails alone, and is reported"),
-    _Fix("handoff", "midcall.handoff", "a failed handoff is reported, and leaves no dead call"),
-    _Fix(
-        "handoff_speech", "midcall.handoff_speech", "words said during a handoff reach the history"
-    ),
-    _Fix("tool_outputs", "midcall.tool_outputs", "a dropped tool call gets an output"),
-    _Fix("shared_toolsets", "midcall.shared_toolsets", "the last agent closes a shared toolset"),
-    _Fix("teardown", "teardown", "a session's close is bounded and retryable"),
-    _Fix("stall_watch", "midcall.stalls", "dead air is reported, with its cause"),
-    _Fix("job", "job", "a job that ends delivers everything, and exits"),
-    _Fix("job_telemetry", "job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
-    _Fix("metrics_export", "metrics_export", "metrics are flushed, and served to Prometheus"),
-    _Fix("startup_log", "startup_log", "the worker logs the state of the fixes"),
+    _Fix("stt_stream_adapter", "usage and retries count once"),
+    _Fix("connection_pool", "no socket blocks or outlives the pool"),
+    _Fix("loop_restart", "one error leaves no call deaf or mute"),
+    _Fix("handler_errors", "an event handler's error ends nothing"),
+    _Fix("turn_errors", "a failed turn fails alone, and is reported"),
+    _Fix("handoff", "a failed handoff is reported, and leaves no dead call"),
+    _Fix("handoff_speech", "words said during a handoff reach the history"),
+    _Fix("tool_outputs", "a dropped tool call gets an output"),
+    _Fix("shared_toolsets", "the last agent closes a shared toolset"),
+    _Fix("teardown", "a session's close is bounded and retryable"),
+    _Fix("stall_watch", "dead air is reported, with its cause"),
+    _Fix("job", "a job that ends delivers everything, and exits"),
+    _Fix("job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
+    _Fix("metrics_export", "metrics are flushed, and served to Prometheus"),
+    _Fix("startup_log", "the worker logs the state of the fixes"),
 )
 
-_states: dict[str, FixStatus] = {}
 checked_names: dict[str, list[tuple[Any, str]]] = {}
 """What each fix looked for in upstream, for `make changes`."""
 
@@ -95,7 +82,7 @@ def status() -> tuple[FixStatus, ...]:
     importlib.import_module("livekit.agents")
     no_hook = "the start-up hook did not run; call livekit_hardened.install()"
     return tuple(
-        _states.get(fix.name) or FixStatus(fix.name, "unavailable", no_hook) for fix in _FIXES
+        states.get(fix.name) or FixStatus(fix.name, "unavailable", no_hook) for fix in _FIXES
     )
 
 
@@ -109,34 +96,45 @@ def apply(package: ModuleType) -> None:
             f"livekit-agents {release} is untested: livekit-agents-hardened supports "
             f"{OLDEST_TESTED} to {NEWEST_TESTED}"
         )
-    settings.check()
+    settings.check(at_import=True)
     disabled = settings.disabled_fixes([fix.name for fix in _FIXES])
 
     for fix in _FIXES:
         if fix.package != package.__name__:
             continue
-        if fix.name not in _states:
-            _states[fix.name] = _apply(fix, release, disabled=fix.name in disabled)
-        state = _states[fix.name]
+        if fix.name not in states:
+            states[fix.name] = _apply(fix, release, disabled_by=disabled.get(fix.name))
+        state = states[fix.name]
         if state.needed and state.state == "unavailable":
             settings.warn(f"the {fix.name} fix is skipped: {state.reason}")
-    if package.__name__ == "livekit.agents":
-        states = [f for fix in _FIXES if (f := _states.get(fix.name))]
-        settings.note_fixes(release, [(fix.name, fix.state) for fix in states])
+    if package.__name__ == "livekit.agents" and any(f.state == "active" for f in states.values()):
+        patch = Patch(log_own_error)
+        patch.include(_check_settings_later)
+        if not patch.problems:
+            patch.commit()
 
 
-def _apply(fix: _Fix, release: str, *, disabled: bool) -> FixStatus:
+def _check_settings_later(patch: Patch) -> None:
+    """Applications load `.env` after their imports, and before their worker or session starts."""
+    from livekit.agents import AgentServer, AgentSession
+
+    check_once = functools.cache(functools.partial(settings.check, at_import=False))
+    patch.before(AgentServer, "run", lambda *_, **__: settings.check(at_import=False))
+    patch.before(AgentSession, "start", lambda *_, **__: check_once())
+
+
+def _apply(fix: _Fix, release: str, *, disabled_by: str | None) -> FixStatus:
     if fix.fixed_in and parse_release(release) >= parse_release(fix.fixed_in):
         return FixStatus(fix.name, "already upstream", f"fixed in {fix.fixed_in}", needed=False)
-    if disabled:
-        return FixStatus(fix.name, "disabled", f"by {settings.DISABLE}")
+    if disabled_by:
+        return FixStatus(fix.name, "disabled", f"by {disabled_by}")
     if fix.offered_from and parse_release(release) < parse_release(fix.offered_from):
         reason = f"not offered before {fix.offered_from}"
         return FixStatus(fix.name, "unavailable", reason, needed=False)
 
-    patch = Patch()
+    patch = Patch(log_own_error)
     try:
-        importlib.import_module(f"{__package__}.fixes.{fix.module}").plan(patch)
+        importlib.import_module(f"{__package__}.fixes.{fix.name}").plan(patch)
     except Exception as error:  # upstream has changed; the application's import must survive it
         patch.problems.append(f"{type(error).__name__}: {error}")
     checked_names[fix.name] = patch.names

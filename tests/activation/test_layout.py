@@ -1,22 +1,25 @@
 """The rules in docs/maintaining.md about what may import and change what."""
 
 import ast
+import graphlib
 import inspect
 import itertools
 import re
 import sys
 
 from layout import PACKAGE, imported_closure, imports_of
-from livekit_hardened import patching, registry, status
+from livekit_hardened import registry, status
+from livekit_hardened.patching import methods, patch
 
 ROWS = [
     {"aio"},
-    {"budgets", "metrics", "patching", "replaced_bodies", "seams", "settings", "telemetry"},
-    {"call"},
+    {"patching"},
+    {"runtime"},
+    {"session"},
     {"providers"},
     {"fixes"},
     {"registry"},
-    {"__init__", "__main__", "cleanup", "conftest"},
+    {"__init__", "__main__", "conftest"},
 ]
 TESTS = sorted(PACKAGE.glob("confirm/*.py"))
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - set(TESTS))
@@ -35,6 +38,15 @@ def test_each_row_imports_only_from_the_rows_above_it():
     wrong = [(m, other) for m in MODULES for other in imports_of(m)[0] if row(other) > row(m)]
     assert wrong == []
     assert not any("livekit_hardened" in imports_of(module)[1] for module in MODULES)
+
+
+def test_no_module_imports_one_that_leads_back_to_it():
+    graphlib.TopologicalSorter({module: imports_of(module)[0] for module in MODULES}).prepare()
+
+
+def test_only_aio_waits_for_tasks_with_a_time_limit():
+    waits = re.compile(r"asyncio\.(wait|wait_for|timeout)\(")
+    assert {place(module) for module in MODULES if waits.search(module.read_text())} == {"aio"}
 
 
 def test_nothing_imports_the_tests_or_pytest():
@@ -62,7 +74,7 @@ def test_aio_needs_only_the_standard_library():
 
 def test_no_fix_imports_another():
     own = {
-        fix.name: {m for m in imported_closure(f"fixes.{fix.module}") if place(m) == "fixes"}
+        fix.name: {m for m in imported_closure(f"fixes.{fix.name}") if place(m) == "fixes"}
         for fix in registry._FIXES
     }
     assert all(own.values())
@@ -75,7 +87,7 @@ def test_only_aio_reads_asyncios_private_fields():
 
 
 def test_only_its_own_methods_change_a_call():
-    through_call = re.compile(r"(self\._)?call\.(?!session\b)")
+    through_call = re.compile(r"(self\._)?call\.(?!session\b|part\b)")
     writes = [
         f"{module.name}: {ast.unparse(node)}"
         for module in MODULES
@@ -88,14 +100,8 @@ def test_only_its_own_methods_change_a_call():
 
 def test_every_wrapper_accepts_keywords_that_it_does_not_know():
     status()
-    layers = [layer for method in patching._methods.values() for layer in method.layers]
-    wrappers = [layer.wrapper(print) if layer.is_decorator else layer.wrapper for layer in layers]
+    layers = [layer for method in patch._methods.values() for layer in method.layers]
+    wrappers = [f(print) if kind is methods.Kind.DECORATOR else f for kind, f in layers]
     assert len(wrappers) > 50
     kinds = {w: [p.kind for p in inspect.signature(w).parameters.values()] for w in wrappers}
     assert [w for w in wrappers if inspect.Parameter.VAR_KEYWORD not in kinds[w]] == []
-
-
-def test_the_first_release_of_the_faults_plugin_still_finds_its_import():
-    from livekit_hardened.cleanup import stacks
-
-    assert callable(stacks.waiting_at)

@@ -12,7 +12,7 @@ from livekit.plugins.faults.audio import tone
 
 from failover.talk import Phone
 from livekit_hardened import set_hedge_delay
-from livekit_hardened.fixes.failover import stt_stream
+from livekit_hardened.fixes.stt_failover import untranscribed
 from support import before, now, other_tasks, reached, settle
 
 regression = pytest.mark.regression
@@ -243,7 +243,7 @@ async def test_a_close_ends_the_rivals(faults):
 @pytest.mark.own_bug
 @pytest.mark.parametrize("method", ["note_final", "begin", "tidy", "spans"])
 async def test_a_bug_in_our_bookkeeping_costs_the_call_nothing(faults, monkeypatch, caplog, method):
-    monkeypatch.setattr(stt_stream.untranscribed.Untranscribed, method, lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(untranscribed.Untranscribed, method, lambda *_, **__: 1 / 0)
     async with Phone(faults, PLAIN, PLAIN) as phone:
         await phone.say("one", pause=4)
         phone.primary.die()

@@ -9,7 +9,8 @@ from livekit.agents.voice import io
 from livekit.plugins import faults as fakes
 
 from call_rig import NO_TIMERS, CallRig
-from livekit_hardened import metrics, on_stall
+from livekit_hardened import on_stall
+from livekit_hardened.runtime import metrics
 from support import now, settle
 
 

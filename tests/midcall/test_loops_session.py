@@ -12,7 +12,7 @@ from livekit.agents.voice import io
 from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 
-from livekit_hardened import metrics
+from livekit_hardened.runtime import metrics
 from midcall.line import Line, cancelled_future, restarts
 from support import ROOT, events, other_tasks, python, reached, settle
 

@@ -11,7 +11,8 @@ from prometheus_client import REGISTRY, Counter
 
 from failover.rigs import REQUESTS, Rig
 from failover.talk import Phone
-from livekit_hardened import metrics, set_hedge_delay
+from livekit_hardened import set_hedge_delay
+from livekit_hardened.runtime import metrics
 from support import ROOT, before, our_logs, reached, settle
 
 

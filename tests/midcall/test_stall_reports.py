@@ -16,8 +16,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from livekit_hardened import metrics, on_stall
-from livekit_hardened.fixes.midcall.stalls import causes
+from livekit_hardened import on_stall
+from livekit_hardened.fixes.stall_watch import causes
+from livekit_hardened.runtime import metrics
 from midcall.stall_rig import Clerk, Line, recorded, words
 from support import ROOT, events, our_logs, python, settle
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layout import PACKAGE, imported_closure
 from livekit_hardened import registry
-from livekit_hardened.replaced_bodies import REVIEWED
+from livekit_hardened.patching.replaced_bodies import REVIEWED
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SESSION_FILES = re.compile(
@@ -45,7 +45,7 @@ def words_of(module):
 def fixes_by_word():
     found = {}
     for fix in registry._FIXES:
-        for module in imported_closure(f"fixes.{fix.module}"):
+        for module in imported_closure(f"fixes.{fix.name}"):
             if module.parent.name != "aio" and module.parent != PACKAGE:
                 for word in words_of(module):
                     found.setdefault(word, set()).add(fix.name)

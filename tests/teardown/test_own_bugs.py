@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from livekit_hardened import close_report
-from livekit_hardened.call import call, ownership, playout, tasks
 from livekit_hardened.fixes.teardown import (
     activities,
     closing,
@@ -17,6 +16,7 @@ from livekit_hardened.fixes.teardown import (
     tool_results,
     work,
 )
+from livekit_hardened.session import call, ownership, playout, tasks
 from support import ends_within, our_logs, reached, settle
 from teardown.contract import BOUND, closes_in_time
 from teardown.sites import Phone, calls
@@ -100,6 +100,8 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
                 "report",
                 "note_activity",
                 "note_own_error",
+                "guard",
+                "wait_for_close",
                 "hurry",
                 "forget_activity",
                 "end_close",

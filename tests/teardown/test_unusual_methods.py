@@ -14,8 +14,6 @@ HOOK = "on_user_turn_completed"
 
 @pytest.fixture
 def classes():
-    """New ones for each test, since a call leaves wrappers on them."""
-
     class Desk(Agent):
         pass
 

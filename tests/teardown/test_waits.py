@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from livekit_hardened.aio import reaping, waits
+from livekit_hardened.aio import internals, waiting
 from support import now, settle
 
 
@@ -41,7 +41,7 @@ async def test_in_any_order_a_later_wait_is_spared_and_no_result_is_lost(moves, 
             first.set_result("result")
             answered_in_time = "turn" not in moves[moves.index("interrupt") : number]
         elif move == "interrupt" and not seen:
-            waits.interrupt(task, Interrupted())
+            internals.interrupt(task, Interrupted())
     await settle()
     for future in (first, second):
         future.done() or future.set_result("result")
@@ -53,13 +53,13 @@ async def test_a_cancellation_in_the_same_turn_is_not_moved_to_the_next_wait():
     seen, shared = [], asyncio.get_running_loop().create_future()
     task = asyncio.create_task(waits_twice(shared, asyncio.sleep(1, "slept"), seen))
     await asyncio.sleep(0)
-    assert waits.interrupt(task, Interrupted())
+    assert internals.interrupt(task, Interrupted())
     task.cancel()
     await task
     assert seen == [asyncio.CancelledError, "slept"]
 
 
-async def test_reaping_frees_a_task_that_waits_for_one_that_will_not_die(faults):
+async def test_stopping_frees_a_task_that_waits_for_one_that_will_not_die(faults):
     faults.swallow_cancellation("stubborn")
     stubborn = asyncio.create_task(faults.at("stubborn"))
 
@@ -68,5 +68,5 @@ async def test_reaping_frees_a_task_that_waits_for_one_that_will_not_die(faults)
 
     task = asyncio.create_task(wait())
     await settle()
-    await reaping.reap(lambda: [] if task.done() else [task], now() + 1)
+    await waiting.stop(lambda: [] if task.done() else [task], now() + 1, unwind_until=now())
     assert (task.cancelled(), stubborn.done()) == (True, False)

@@ -31,7 +31,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import livekit_hardened
-from livekit_hardened import budgets
+from livekit_hardened.runtime import budgets
 
 
 def note(context, what, detail=None):

@@ -1,1 +1,1 @@
-"""Bounded, retryable clean-up in plain asyncio. Only the standard library is imported here."""
+"""Waiting, stopping and looking at tasks. Only the standard library is imported here."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from . import waits
+from . import internals
 
 _enclosing: ContextVar[Share | None] = ContextVar("livekit_hardened.share", default=None)
 
@@ -130,7 +130,7 @@ class Share:
         if turns:
             self._timer = loop.call_soon(self._expire, turns - 1)
             return
-        if not self._deadline._is_held() and waits.interrupt(self._task, error := OutOfTime()):
+        if not self._deadline._is_held() and internals.interrupt(self._task, error := OutOfTime()):
             if not self._raised and self._on_expiry is not None:
                 self._on_expiry()
             self._raised.append(error)

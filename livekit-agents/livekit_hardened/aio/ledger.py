@@ -18,10 +18,12 @@ class Ledger:
         self.round = 0
         """0 before the close, 1 during it, and one more for each retry."""
         self.close_has_begun = False
+        self.round_began = 0.0
         self.steps: dict[Step, None] = {}
 
     def begin_round(self) -> None:
         self.round += 1
+        self.round_began = asyncio.get_running_loop().time()
         self.close_has_begun = True
 
     def withdraw_round(self) -> None:

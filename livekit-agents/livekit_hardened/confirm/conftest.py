@@ -22,7 +22,7 @@ from livekit_hardened.confirm.plumbing import (  # noqa: F401
     pytest_runtest_makereport,
     pytest_unconfigure,
 )
-from livekit_hardened.settings import logger
+from livekit_hardened.runtime.logs import logger
 
 _ready = pytest.StashKey[bool]()
 

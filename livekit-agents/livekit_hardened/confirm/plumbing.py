@@ -12,7 +12,7 @@ import os
 
 import pytest
 
-from livekit_hardened.settings import DISABLE
+from livekit_hardened.runtime.settings import DISABLE, ONLY
 
 MARKERS = [
     "regression(until=None): fails on stock upstream, on releases before `until` if given",
@@ -24,7 +24,9 @@ MARKERS = [
 def deployment_variables():
     """Credentials dial LiveKit Cloud, limits change the results, and metrics would raise alerts."""
     prefixes = ("LIVEKIT_", "PROMETHEUS_MULTIPROC_DIR")
-    return [name for name in os.environ if name.startswith(prefixes) and name != DISABLE]
+    return [
+        name for name in os.environ if name.startswith(prefixes) and name not in (DISABLE, ONLY)
+    ]
 
 
 def pytest_configure(config):

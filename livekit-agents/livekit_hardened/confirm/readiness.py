@@ -1,8 +1,8 @@
 """What would make the tests' results meaningless, said in one line with its cure."""
 
 from livekit_hardened import status
-from livekit_hardened.seams import parse_release
-from livekit_hardened.settings import HardeningError
+from livekit_hardened.patching.releases import parse_release
+from livekit_hardened.runtime.settings import HardeningError
 
 # The two packages are released together.
 FAULTS_VERSION = "0.2"

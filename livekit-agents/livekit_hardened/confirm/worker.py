@@ -21,7 +21,7 @@ from livekit.plugins.faults import Faults, offline_session
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 import livekit_hardened
-from livekit_hardened.settings import DISABLE
+from livekit_hardened.runtime.settings import DISABLE
 
 PATIENCE = 60  # for a busy machine: nothing here waits for it to run out
 # These would send data elsewhere, or have the worker empty a folder of the user's.

@@ -13,7 +13,7 @@ from typing import Any
 
 from livekit.agents.utils import ConnectionPool
 
-from ..call.tasks import Task
+from ..aio.waiting import Task, now, wait_until
 from ..patching import Original, Patch, attached
 from ..providers import limits
 from ..providers.background import BackgroundTasks
@@ -43,7 +43,7 @@ async def _close_one(original: Original, self: ConnectionPool[Any], *args: Any, 
     task = _in_background(self, original(self, *args, **kw))
     if (closing := _state(self).closing) is not None:
         closing.append(task)
-    await asyncio.wait([task], timeout=limits.FAILED_CLOSE_WAIT)
+    await wait_until([task], now() + limits.FAILED_CLOSE_WAIT)
 
 
 async def _get(original: Original, self: ConnectionPool[Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +69,11 @@ async def _aclose(original: Original, self: ConnectionPool[Any], *args: Any, **k
         await original(self, *args, **kwargs)
     finally:
         state.closing = None
-    if closing:  # as stock does, though not for ever
-        await asyncio.wait(closing, timeout=limits.BACKGROUND_CLOSE)
+    await wait_until(closing, now() + limits.BACKGROUND_CLOSE)  # stock would wait for ever
     await state.background.end()
 
 
 def plan(patch: Patch) -> None:
-    patch.awaits(ConnectionPool, "_drain_to_close")
-    patch.calls(ConnectionPool, "remove", ...)
     patch.wrap(ConnectionPool, "_maybe_close_connection", _close_one)
     patch.wrap(ConnectionPool, "get", _get)
     patch.after(ConnectionPool, "put", _close_if_late)

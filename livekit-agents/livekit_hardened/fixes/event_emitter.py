@@ -147,7 +147,6 @@ def _off(
 
 
 def plan(patch: Patch) -> None:
-    patch.require(EventEmitter, "_events")
     patch.replace(EventEmitter, "emit", _emit)
     patch.wrap(EventEmitter, "on", _on)
     patch.wrap(EventEmitter, "once", _once)

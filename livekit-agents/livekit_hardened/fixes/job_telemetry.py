@@ -12,12 +12,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from livekit.agents import JobContext, JobExecutorType, JobProcess, get_job_context, job
+from livekit.agents import JobContext, JobExecutorType, get_job_context, job
 from livekit.agents.telemetry import traces
 
-from .. import telemetry
-from ..budgets import EXIT_GRACE
 from ..patching import Original, Patch, attached
+from ..runtime import telemetry
+from ..runtime.budgets import EXIT_GRACE
 
 _PROCESSORS = (
     *("BatchSpanProcessor", "BatchLogRecordProcessor"),
@@ -108,4 +108,3 @@ def plan(patch: Patch) -> None:
     patch.wrap(job, "_setup_cloud_tracer", _setup_cloud_tracer)
     patch.wrap(job, "_shutdown_telemetry", _shutdown_telemetry)
     patch.knows_body(job, "_shutdown_telemetry")
-    patch.require(JobProcess, "executor_type")

@@ -5,7 +5,6 @@ Affects: every supported release.
 """
 
 from livekit.agents import llm, metrics, tts
-from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
 from ..patching import Patch
@@ -21,7 +20,5 @@ def _stamp(self: object, event: str, *args: object, **_: object) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(SpeechHandle, "id")
-    for provider, kind in zip((llm.LLM, tts.TTS), _METRICS, strict=True):
-        patch.require(kind, "speech_id")
+    for provider in (llm.LLM, tts.TTS):
         patch.before(provider, "emit", _stamp)

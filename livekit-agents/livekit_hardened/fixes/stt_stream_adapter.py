@@ -50,10 +50,7 @@ async def _run(original: Original, self: StreamAdapterWrapper, *args: Any, **kwa
 
 
 def plan(patch: Patch) -> None:
-    patch.awaits(stt.StreamAdapter, "_recognize_impl", ..., **_DEFAULTS)
     patch.uses(stt.StreamAdapter, "_recognize_impl", "recognize")
-    patch.calls(stt.StreamAdapter, "_emit_error", ..., recoverable=False)
     patch.replace(stt.StreamAdapter, "recognize", _recognize)
-    patch.require(StreamAdapterWrapper, "_vad")
     patch.uses(StreamAdapterWrapper, "_run", "_vad", "stream")
     patch.wrap(StreamAdapterWrapper, "_run", _run)

@@ -28,7 +28,6 @@ def _drop_stale_reason(self: Tagger, *_: object, **__: object) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(Tagger, "_tags", "_outcome_reason", "outcome")
     patch.uses(Tagger, None, *_OPPOSITE)
     patch.wrap(Tagger, "add", _add)
     patch.after(Tagger, "remove", _drop_stale_reason)

@@ -6,23 +6,22 @@ It only observes. What follows from a silence is for the race to decide.
 from __future__ import annotations
 
 import asyncio
+import enum
 import math
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from livekit.agents.metrics.base import Metadata
 
-from ..aio import waits
-from ..call.tasks import Task
-from ..patching import Patch, log_own_error
+from ..aio import internals
+from ..aio.waiting import Task
+from ..patching import Patch
+from ..runtime.logs import guard
 from . import limits
-from .request import OutputDue
-
-if TYPE_CHECKING:
-    from .request import Request
+from .health import Health
 
 # Every task that an attempt starts inherits this, even those of the application's event handlers,
 # which may outlive it by hours. So it is weak, and never a reason to cancel anything.
@@ -34,12 +33,37 @@ def current_attempt() -> Attempt | None:
     return None if reference is None else reference()
 
 
+class OutputDue(enum.IntEnum):
+    """Whether a provider should be giving output now."""
+
+    NO = enum.auto()
+    SOON = enum.auto()
+    """Not yet, but that may change with no news."""
+    LIKELY = enum.auto()
+    """Enough to ask the next provider too, but not to give up on this one."""
+    CERTAINLY = enum.auto()
+
+
+class _Request(Protocol):
+    """What an attempt needs of `request.Request`."""
+
+    health: Health
+    timeout: float
+    look_every: float
+    plays_until: float
+    in_tool_chain: bool
+
+    def order(self) -> list[Any]: ...
+    def output_due(self, attempt: Attempt) -> OutputDue: ...
+    def usage_of(self, loser: Attempt, **fields: Any) -> object | None: ...
+
+
 class Attempt:
     task: Task
 
     def __init__(
         self,
-        request: Request[Any],
+        request: _Request,
         provider: Any,
         *,
         is_probe: bool = False,
@@ -111,9 +135,9 @@ class Attempt:
             self._awaited = None
             return
         # A plugin that is receiving wakes up, so its task waits for something new.
-        awaited = waits.awaited_by(self._plugin_task())
+        awaited = internals.awaited_by(self._plugin_task())
         if isinstance(awaited, asyncio.Task):
-            awaited = waits.awaited_by(awaited)
+            awaited = internals.awaited_by(awaited)
         if self._awaited is not None and awaited is not self._awaited:
             self._received_at = now
         self._awaited = awaited
@@ -153,7 +177,7 @@ class Attempt:
         if self._has_metrics or not self._has_begun:
             return
         provider = self.provider
-        try:
+        with guard("counting a cancelled request"):
             if usage := self.request.usage_of(
                 self,
                 label=provider.label,
@@ -163,8 +187,6 @@ class Attempt:
                 metadata=Metadata(model_name=provider.model, model_provider=provider.provider),
             ):
                 provider.emit("metrics_collected", usage)
-        except Exception:
-            log_own_error("counting a cancelled request")
 
 
 def _note_metrics(self: object, event: str, *args: Any, **_: object) -> None:

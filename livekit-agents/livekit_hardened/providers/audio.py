@@ -11,8 +11,6 @@ from livekit import rtc
 from livekit.agents import tts, utils
 from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
 
-from ..patching import Patch
-
 Audio = AsyncGenerator[tts.SynthesizedAudio, None]
 
 
@@ -60,7 +58,3 @@ async def resampled(audio: Audio, sample_rate: int) -> Audio:
             yield rest
     finally:
         await audio.aclose()
-
-
-def require_emitter(patch: Patch) -> None:
-    patch.require(tts.AudioEmitter, "_request_id", "_write_ch", "_main_atask")

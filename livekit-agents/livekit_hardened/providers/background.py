@@ -6,11 +6,14 @@ import asyncio
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from .. import budgets
-from ..aio import reaping, stacks
-from ..call.ownership import spawn_for
-from ..call.tasks import Role, Task, current_claim
-from ..settings import default_budget, logger
+from ..aio import stacks, waiting
+from ..aio.waiting import Task, now, stop, wait_until
+from ..runtime import budgets
+from ..runtime.logs import logger
+from ..runtime.settings import default_budget
+from ..session.call import current_claim
+from ..session.ownership import spawn_for
+from ..session.tasks import Role
 from . import limits
 
 
@@ -41,7 +44,7 @@ class BackgroundTasks:
         def forget(_: Task) -> None:
             timer.cancel()
             del self._closing[task]
-            if not task.cancelled() and (error := task.exception()) and not reaping.is_held(task):
+            if not task.cancelled() and (error := task.exception()) and not waiting.is_held(task):
                 logger.warning("%s failed", name, exc_info=error)
 
         if task not in self._closing:
@@ -51,10 +54,9 @@ class BackgroundTasks:
 
     async def end(self) -> None:
         """Wait a while for everything. Probes that go on are cancelled; closes are left to it."""
-        ends = asyncio.get_running_loop().time() + _patience()
+        ends = now() + _patience()
         await end_tasks(self._probes)
-        if closing := [task for task in self._closing if not reaping.is_held(task)]:
-            await asyncio.wait(closing, timeout=max(0.0, ends - closing[0].get_loop().time()))
+        await wait_until([task for task in self._closing if not waiting.is_held(task)], ends)
 
 
 async def end_tasks(names: Mapping[Task, str]) -> None:
@@ -67,9 +69,8 @@ async def end_tasks(names: Mapping[Task, str]) -> None:
     if not alive():
         return
     seconds = _patience()
-    ends = asyncio.get_running_loop().time() + seconds
-    await asyncio.wait(alive(), timeout=seconds - budgets.reaping_time(seconds))
-    await reaping.reap(alive, ends)
+    ends = now() + seconds
+    await stop(alive, ends, unwind_until=ends - budgets.reaping_time(seconds))
     for task in alive():
         _report(task, names[task], "did not end when cancelled")
 
@@ -80,6 +81,6 @@ def _patience() -> float:
 
 
 def _report(task: Task, name: str, problem: str) -> None:
-    if not reaping.is_held(task):
+    if not waiting.is_held(task):
         logger.warning("%s %s, at %s", name, problem, stacks.waiting_at(task))
-        reaping.hold(task, name)
+        waiting.hold(task, name)

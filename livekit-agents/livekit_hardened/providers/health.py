@@ -10,10 +10,12 @@ from typing import Any
 
 from livekit.agents.voice.agent_activity import _SpeechHandleContextVar
 
-from .. import metrics
-from ..call.tasks import Role, Task, claim_of, current_claim
-from ..patching import Original, Patch, attached
-from ..settings import logger
+from ..aio.waiting import Task
+from ..patching import Original, attached
+from ..runtime import metrics
+from ..runtime.logs import logger
+from ..session.call import claim_of, current_claim
+from ..session.tasks import Role
 from . import limits
 from .background import BackgroundTasks, spawn
 
@@ -21,17 +23,9 @@ from .background import BackgroundTasks, spawn
 class Adapters:
     """One class of fallback adapter: where it keeps its providers, and how it announces them."""
 
-    def __init__(
-        self, adapter: type, providers_field: str, status: type, event_name: str, event: type
-    ) -> None:
-        self._adapter, self._status = adapter, status
+    def __init__(self, providers_field: str, event_name: str, event: type) -> None:
         self.providers_field, self.event_name, self.event = providers_field, event_name, event
         self.health = attached("health", lambda adapter: Health(adapter, self))
-
-    def require(self, patch: Patch, *probe_fields: str) -> None:
-        patch.require(self._adapter, self.providers_field, "_status")
-        patch.require(self._status, "available", *probe_fields)
-        patch.calls(self.event, "__init__", ..., ...)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..patching import Slot
-from ..settings import default_hedge_delay
+from ..runtime.settings import default_hedge_delay
 
 if TYPE_CHECKING:
     from livekit.agents import llm, stt, tts

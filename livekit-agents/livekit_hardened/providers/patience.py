@@ -7,10 +7,11 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from ..aio.waiting import Alarm
 from . import limits
-from .attempt import Attempt
+from .attempt import Attempt, OutputDue
 from .hedging import hedge_delay
-from .request import OutputDue, Request
+from .request import Request
 
 
 class Patience:
@@ -18,7 +19,7 @@ class Patience:
         self._request, self._loop = request, asyncio.get_running_loop()
         self._may_give_up = may_give_up
         self.delay = hedge_delay(request.health.adapter)
-        self._news = self._loop.create_future()
+        self.alarm = Alarm()
 
     def has_come(self, moment: float) -> bool:
         return moment <= self._loop.time() + 1e-6  # a timer may fire a rounding error early
@@ -33,10 +34,6 @@ class Patience:
             return []
         late = (a for a in running if a.due is OutputDue.CERTAINLY and not a.task.done())
         return [a for a in late if a in spent or a.silence >= self._request.timeout]
-
-    def wake(self, _: object = None) -> None:
-        if not self._news.done():
-            self._news.set_result(None)
 
     async def wait(self, running: Collection[Attempt]) -> float:
         """Until woken, or the next look. Returns for how long the event loop was blocked."""
@@ -82,13 +79,7 @@ class Patience:
         return min(self._request.look_every, *seconds)
 
     async def _sleep(self, seconds: float) -> float:
-        timer = self._loop.call_at(due := self._loop.time() + seconds, self.wake)
-        try:
-            await self._news
-        finally:
-            timer.cancel()
-        self._news = self._loop.create_future()
-        late = self._loop.time() - due
+        late = await self.alarm.sleep_until(self._loop.time() + seconds)
         return late if late > limits.LATE_CHECK else 0.0
 
 

@@ -20,13 +20,14 @@ def start_probe(request: Request[Any], provider: Any) -> None:
     last = _attempt.get(getattr(health.status(provider), field, None))
     if last is not None and last.silence >= request.timeout and request.may_ask_twice(provider):
         health.make_way(provider, field)
-    health.probe(provider, field, lambda: _probe(Attempt(request, provider, is_probe=True)))
+    health.probe(provider, field, lambda: _probe(request, provider))
 
 
-async def _probe(attempt: Attempt) -> None:
+async def _probe(request: Request[Any], provider: Any) -> None:
+    attempt = Attempt(request, provider, is_probe=True)
     attempt.begin()
     _attempt.set(attempt.task, attempt)
-    request, has_content = attempt.request, False
+    has_content = False
     limit = limits.LAST_TIMEOUT * request.timeout
     timer = asyncio.get_running_loop().call_later(limit, _cancel, attempt)
     try:

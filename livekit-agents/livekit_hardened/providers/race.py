@@ -14,9 +14,9 @@ from typing import Any
 
 from livekit.agents import APIConnectionError, APIStatusError, APITimeoutError
 
-from ..call.tasks import Role, note_cancelled
-from ..patching import guard
-from ..settings import logger
+from ..aio.waiting import now, wait_until
+from ..runtime.logs import guard, logger
+from ..session.tasks import Role, note_cancelled
 from . import limits
 from .attempt import Attempt
 from .background import spawn
@@ -74,13 +74,15 @@ class Race:
             self._ask(place)
 
     def _ask(self, place: int) -> None:
-        attempt = Attempt(self._request, self._lineup.order[place], on_news=self._patience.wake)
+        attempt = Attempt(
+            self._request, self._lineup.order[place], on_news=self._patience.alarm.ring
+        )
         attempt.is_raced = attempt.is_extra = bool(self._running)
         attempt.due = self._request.output_due(attempt)
         self._lineup.note_asked(place, attempt)
         self._running.append(attempt)
         attempt.task = spawn(self._read(attempt), attempt.name, Role.SPEECH)
-        attempt.task.add_done_callback(self._patience.wake)
+        attempt.task.add_done_callback(self._patience.alarm.ring)
 
     async def _read(self, attempt: Attempt) -> None:
         attempt.begin()
@@ -219,7 +221,7 @@ class Race:
             await asyncio.gather(main.task, return_exceptions=True)
         else:
             self._health.background.finish_in_background(main.task, main.name)
-            await asyncio.wait([a.task for a in attempts], timeout=limits.FAILED_CLOSE_WAIT)
+            await wait_until([a.task for a in attempts], now() + limits.FAILED_CLOSE_WAIT)
 
     def _note_interruption(self, attempt: Attempt) -> None:
         if attempt.task.done():

@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from . import limits, repeatable
-
-if TYPE_CHECKING:
-    from .attempt import Attempt
-    from .health import Health
+from .attempt import Attempt, OutputDue
+from .health import Health
 
 Output = TypeVar("Output")
-
-
-class OutputDue(enum.IntEnum):
-    """Whether a provider should be giving output now."""
-
-    NO = enum.auto()
-    SOON = enum.auto()
-    """Not yet, but that may change with no news."""
-    LIKELY = enum.auto()
-    """Enough to ask the next provider too, but not to give up on this one."""
-    CERTAINLY = enum.auto()
 
 
 class Request(ABC, Generic[Output]):

@@ -7,8 +7,7 @@ from typing import Any
 from livekit.agents import telemetry
 from opentelemetry import trace
 
-from ..patching import Patch
-from ..seams import upstream_is_at_least
+from ..patching import upstream_is_at_least
 from .attempt import Attempt
 
 _names: Any = telemetry.trace_types  # older releases lack these
@@ -26,12 +25,3 @@ def name_the_winner(stream: Any, request_span: trace.Span | None, winner: Attemp
         span.set_attributes({_names.ATTR_GEN_AI_REQUEST_MODEL: provider.model, **vendor})
     for outer in filter(None, (request_span, stream._caller_span)):
         outer.set_attributes({_names.ATTR_GEN_AI_RESPONSE_MODEL: provider.model, **vendor})
-
-
-def require(patch: Patch, stream: type, request_span: str) -> None:
-    patch.require(stream, request_span)
-    if upstream_is_at_least("1.8.2"):
-        patch.require(stream, "_caller_span")
-        patch.require(_names, "ATTR_FALLBACK_LABEL", "ATTR_FALLBACK_INDEX", "gen_ai_provider_name")
-        patch.require(_names, "ATTR_GEN_AI_REQUEST_MODEL", "ATTR_GEN_AI_RESPONSE_MODEL")
-        patch.require(_names, "ATTR_GEN_AI_PROVIDER_NAME")

@@ -6,12 +6,10 @@ delivered before the worker would kill the job, and the process exits. See docs/
 Affects: every supported release.
 """
 
-from ...call import ownership
 from ...patching import Patch
 from . import exiting, runner, supervisor
 
 
 def plan(patch: Patch) -> None:
-    patch.include(ownership.plan)
     for part in (runner, supervisor, exiting):
         part.plan(patch)

@@ -11,13 +11,13 @@ from typing import Any
 from livekit import rtc
 from livekit.agents import AgentSession, JobContext, get_job_context
 from livekit.agents.ipc import job_proc_lazy_main as upstream
-from livekit.agents.voice.recorder_io import RecorderIO
 from livekit.agents.voice.remote_session import SessionHost
 
-from ...call.call import call_of
-from ...patching import Original, Patch, Slot
-from ...seams import upstream_is_at_least
-from ...settings import logger
+from ...patching import Original, Patch, Slot, upstream_is_at_least
+from ...runtime.logs import logger
+from ...session import lifecycle
+from ...session.call import Call
+from ...session.state import call_of
 from . import exiting, supervisor
 from .shutdown import Shutdown, in_sequence
 
@@ -76,15 +76,9 @@ async def _run_job_task(original: Original, self: upstream._JobProc, *args: Any,
         await exiting.finish(self, shutdown)
 
 
-async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
-    shutdown = _shutdown.get(get_job_context(required=False))
-    if not isinstance(shutdown, Shutdown):
-        return await original(self, *args, **kwargs)
-    shutdown.note_session(self)
-    try:
-        return await original(self, *args, **kwargs)
-    finally:
-        shutdown.note_session(self)  # the deadlines apply to the call that start() has begun
+def _note_call(call: Call) -> None:
+    if isinstance(shutdown := _shutdown.get(get_job_context(required=False)), Shutdown):
+        shutdown.note_session(call.session)
 
 
 async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> None:
@@ -165,24 +159,15 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 def plan(patch: Patch) -> None:
     runner = upstream._JobProc
     patch.assign(logger, "filters", [*logger.filters, _name_the_job])
-    patch.require(upstream, "_SESSION_ACLOSE_TIMEOUT")
     patch.uses(runner, None, "_SESSION_ACLOSE_TIMEOUT", "wait_for")
-    patch.calls(upstream._ShutdownInfo, "__init__", user_initiated=..., reason=...)
-    patch.require(runner, "_job_entrypoint_fnc", "_session_end_fnc", "_session_end_timeout")
-    patch.require(runner, "_job_ctx", "_shutdown_fut", "_executor_type", "_room")
     closer = "_aclose_impl" if upstream_is_at_least("1.9.0") else "aclose"
     patch.uses(runner, None, closer, "_on_session_end", "disconnect", "_shutdown_callbacks")
     patch.uses(runner, "_start_job", "_run_job_task")
-    patch.require(JobContext, "_shutdown_callbacks", "_primary_agent_session")
     patch.uses(JobContext, "add_shutdown_callback", "_shutdown_callbacks", "append")
-    patch.require(AgentSession, "_recorder_io")
-    patch.require(RecorderIO, "recording")
-    patch.awaits(AgentSession, "_aclose_impl", reason=...)
-    patch.uses(AgentSession, "aclose", "_aclose_impl")
     patch.wrap(runner, "entrypoint", _entrypoint)
     patch.wrap(runner, "_run_job_task", _run_job_task)
-    patch.wrap(AgentSession, "start", _start, outermost=True)
-    patch.wrap(AgentSession, "_aclose_impl", _aclose_impl, outermost=True)
+    lifecycle.on_start(patch, _note_call)
+    lifecycle.around_close(patch, _aclose_impl, innermost=False)
     if upstream_is_at_least("1.9.0"):
         patch.wrap(SessionHost, "aclose", _close_host)
     patch.wrap(rtc.Room, "disconnect", _disconnect)

@@ -12,13 +12,14 @@ from typing import Any
 from livekit.agents import AgentSession, CloseReason
 from opentelemetry import trace
 
-from ... import budgets, telemetry
-from ...aio import reaping
+from ...aio import waiting
 from ...aio.ledger import Ledger, Step
-from ...call.api import close_report, teardown_budget
-from ...call.call import call_of
-from ...call.tasks import Task
-from ...settings import default_budget, logger
+from ...aio.waiting import Task, now, wait_until
+from ...runtime import budgets, telemetry
+from ...runtime.logs import logger
+from ...runtime.settings import default_budget
+from ...session.api import close_report, teardown_budget
+from ...session.state import call_of
 
 in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=None)
 """Set in upstream's own shutdown sequence, and not in the application's code that it calls."""
@@ -44,10 +45,9 @@ class Shutdown:
 
     def note_request(self, window: float, *, hurry: bool) -> None:
         """The worker asks the job to end, and allows `window` seconds from its callbacks on."""
-        now = self._loop.time()
-        self._window, self._requested_at = window, min(self._requested_at, now)
+        self._window, self._requested_at = window, min(self._requested_at, now())
         if hurry:
-            self._hurried_at = min(self._hurried_at, now)
+            self._hurried_at = min(self._hurried_at, now())
         self._replan()
 
     def note_session(self, session: AgentSession[Any]) -> None:
@@ -71,7 +71,7 @@ class Shutdown:
 
     async def close_session(self, session: AgentSession[Any], timeout: float) -> None:
         """The job's primary session. Its work gets upstream's `timeout`, and it then closes."""
-        began, budget = self._loop.time(), teardown_budget(session)
+        began, budget = now(), teardown_budget(session)
         ends = work_until = began + budgets.finish_in_job(budget, timeout)
         if call := call_of(session):
             ends += budget.close if budget.close < math.inf else budgets.DEFAULT_CLOSE
@@ -86,7 +86,7 @@ class Shutdown:
             await self._wait(task, until)
         except asyncio.CancelledError:
             # Upstream's own timeout, which would let the report go ahead of the close.
-            if self._loop.time() < began + timeout - budgets.SLACK:
+            if now() < began + timeout - budgets.SLACK:
                 raise
             await self._wait(task, until)
         await self._stop(step, 0)
@@ -97,7 +97,7 @@ class Shutdown:
     async def run_session_end(self, callback: Callable[[], Awaitable[None]]) -> None:
         step, task = self._start("on_session_end", callback)
         try:
-            await asyncio.wait([task])
+            await wait_until([task])
         finally:  # upstream cancels this task after session_end_timeout
             await self._stop(step, min(default_budget().close, self._session_end_unwind))
             if step.outcome == "cancelled":
@@ -108,14 +108,14 @@ class Shutdown:
     async def release(self, name: str, close: Callable[[], Awaitable[None]]) -> None:
         """Close something of the job's own, within the `close` budget."""
         step, task = self._start(name, close)
-        ends = self._loop.time() + max(default_budget().close, budgets.DEFAULT_CLOSE)
+        ends = now() + max(default_budget().close, budgets.DEFAULT_CLOSE)
         await self._wait(task, lambda: min(ends, self._hurried(1.0)))
         await self._stop(step, 0)
         self._log_failure(step)
 
     async def disconnect(self, disconnect: Callable[[], Awaitable[None]]) -> None:
         """Leaving the room uses the callbacks' time, so a slow one goes on beside them."""
-        self._callbacks_at = self._loop.time()  # upstream has just told the worker so
+        self._callbacks_at = now()  # upstream has just told the worker so
         self._replan()
         step, task = self._start("room disconnect", disconnect)
         await self._wait(
@@ -156,12 +156,8 @@ class Shutdown:
         return step, task
 
     async def _wait(self, task: Task, until: Callable[[], float]) -> None:
-        while not task.done() and (left := until() - self._loop.time()) > 0:
-            await asyncio.wait(
-                [task, self._changed],
-                timeout=left if left < math.inf else None,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
+        while not task.done() and until() > now():
+            await wait_until([task, self._changed], until(), first=True)
 
     async def _stop(self, step: Step, grace: float, hurried_share: float = math.inf) -> None:
         """Cancel the step if it is still running, and let it unwind for `grace` seconds."""
@@ -169,11 +165,11 @@ class Shutdown:
             return
         step.note_cut()
         task.cancel()
-        ends = self._loop.time() + max(grace, budgets.REPEAT)
+        ends = now() + max(grace, budgets.REPEAT)
         await self._wait(task, lambda: min(ends, self._hurried(hurried_share)))
         if not task.done():
             step.note_wait()
-            reaping.hold(task, step.name)
+            waiting.hold(task, step.name)
             self._report(step, "did not end when cancelled")
 
     def _log_failure(self, step: Step) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import io
 import os
 import struct
@@ -19,8 +20,8 @@ from livekit.agents.ipc.job_proc_executor import ProcJobExecutor
 from livekit.agents.ipc.job_thread_executor import ThreadJobExecutor
 from livekit.agents.utils import aio
 
-from ... import budgets
-from ...patching import Original, Patch, Slot, wrap_subclass
+from ...patching import Original, Patch, Slot
+from ...runtime import budgets
 
 
 class Terms(NamedTuple):
@@ -91,7 +92,8 @@ async def _read_messages(
 _reading_exit_code = threading.Lock()
 
 
-def _serialize_polls(*_: Any, **__: Any) -> None:
+@functools.cache
+def _serialize_polls() -> None:
     """Starting a job polls all the others, and of two threads that read an exit code one gets 255.
 
     The job would then be reported as failed. Only a worker needs these imports.
@@ -101,13 +103,15 @@ def _serialize_polls(*_: Any, **__: Any) -> None:
     from multiprocessing.connection import wait
     from multiprocessing.popen_forkserver import Popen
 
-    def poll(original: Original, self: Popen, flag: int = os.WNOHANG) -> Any:
+    original = Popen.poll
+
+    def poll(self: Popen, flag: int = os.WNOHANG) -> Any:
         if flag != os.WNOHANG and self.returncode is None:
             wait([self.sentinel])
         with _reading_exit_code:
             return original(self, os.WNOHANG)
 
-    wrap_subclass(Popen, "poll", poll)
+    Popen.poll = poll  # type: ignore[method-assign, assignment]
 
 
 async def _main_task(original: Original, self: ThreadJobExecutor, *args: Any, **kw: Any) -> None:
@@ -125,13 +129,8 @@ def plan(patch: Patch) -> None:
     patch.after(proto.ShutdownRequest, "write", _write_terms)
     patch.after(proto.ShutdownRequest, "read", _read_terms)
     for executor in (ProcJobExecutor, ThreadJobExecutor):
-        patch.require(executor, "_opts")
         patch.uses(executor, "aclose", "ShutdownRequest", "_opts", "close_timeout")
         patch.wrap(executor, "aclose", _aclose)
-    patch.require(ThreadJobExecutor, "_job_status", "_shutdown_ack_fut", "_shutting_down_fut")
-    patch.require(ThreadJobExecutor, "running_job")
     patch.wrap(ThreadJobExecutor, "_main_task", _main_task)
-    patch.require(ProcJobExecutor, "_shutting_down_fut", "_session_end_timeout")
-    patch.calls(aio.Sleep, "reset", ...)
     patch.wrap(ProcJobExecutor, "_read_ipc_task", _read_messages)
-    patch.before(AgentServer, "run", _serialize_polls)
+    patch.before(AgentServer, "run", lambda *_, **__: _serialize_polls())

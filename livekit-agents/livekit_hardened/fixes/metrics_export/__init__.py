@@ -12,9 +12,9 @@ from typing import Any
 
 from livekit.agents.ipc.proc_client import _ProcClient
 
-from ... import telemetry
-from ...budgets import EXIT_GRACE
 from ...patching import Original, Patch
+from ...runtime import telemetry
+from ...runtime.budgets import EXIT_GRACE
 from . import failovers, prometheus
 
 

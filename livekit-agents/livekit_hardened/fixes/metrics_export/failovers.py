@@ -6,9 +6,8 @@ import importlib
 from functools import partial
 from typing import Any
 
-from ... import metrics
-from ...patching import Patch
-from ...seams import upstream_is_at_least
+from ...patching import Patch, upstream_is_at_least
+from ...runtime import metrics
 
 # The kind, its module, adapter and first release; the adapter's list and the event's field.
 _ADAPTERS = (
@@ -34,8 +33,4 @@ def plan(patch: Patch) -> None:
     for kind, package, name, first_release, listed, field in _ADAPTERS:
         if upstream_is_at_least(first_release):
             adapter = getattr(importlib.import_module(f"livekit.agents.{package}"), name)
-            patch.require(adapter, listed)
-            module = vars(importlib.import_module(adapter.__module__))
-            [event] = [module[key] for key in module if key.endswith("AvailabilityChangedEvent")]
-            patch.calls(event, "__init__", **{field: ..., "available": ...})
             patch.after(adapter, "__init__", partial(_listen, kind, listed, field))

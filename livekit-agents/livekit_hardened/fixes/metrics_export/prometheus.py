@@ -12,9 +12,9 @@ from typing import Any
 from livekit.agents import AgentServer, JobExecutorType
 from prometheus_client import REGISTRY, Counter, Histogram, values
 
-from ... import metrics
 from ...patching import Patch
-from ...settings import logger
+from ...runtime import metrics
+from ...runtime.logs import logger
 
 _DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -108,8 +108,5 @@ def _explain_missing_directory(self: AgentServer, *_: Any, **__: Any) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(values, "ValueClass", "MultiProcessValue", "MutexValue")
-    patch.require(AgentServer, "_prometheus_port", "_prometheus_multiproc_dir")
-    patch.require(AgentServer, "_job_executor_type")
     patch.before(AgentServer, "run", _explain_missing_directory)
     patch.assign(metrics, "sinks", (*metrics.sinks, _record))

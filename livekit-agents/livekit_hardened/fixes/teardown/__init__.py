@@ -6,13 +6,12 @@ its waits are given up one by one only after a budget has run out.
 Affects: every supported release.
 """
 
-from ...call import ownership, playout
 from ...patching import Patch
-from . import activities, guards, lifecycle, releases, resources, streams, tool_results, work
+from ...session import playout
+from . import entry, guards, streams, tool_results
 
 
 def plan(patch: Patch) -> None:
-    patch.include(ownership.plan)
     patch.include(playout.plan)
-    for part in (lifecycle, guards, activities, resources, releases, streams, tool_results, work):
+    for part in (entry, guards, streams, tool_results):
         part.plan(patch)

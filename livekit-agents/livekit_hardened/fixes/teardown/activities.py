@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import asyncio
 
-from livekit.agents import Agent, AgentSession
+from livekit.agents import Agent
 from livekit.agents.voice import SpeechHandle
-from livekit.agents.voice.agent import _ActivityTaskInfo, _get_activity_task_info
+from livekit.agents.voice.agent import _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity, _AgentActivityContextVar
-from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ...aio import waits
-from ...call.call import Call
-from ...call.tasks import Role, Task, claim_of
-from ...patching import Patch
-from ...seams import upstream_is_at_least
+from ...aio import internals
+from ...aio.waiting import Task, wait_until
+from ...patching import upstream_is_at_least
+from ...session.call import Call, claim_of
+from ...session.tasks import Role
 from .releases import release_if_due, users_of
 from .resources import watch_activity
 
 
 def agent_of(task: Task) -> Agent | None:
     """Whose tool or hook this waiting task runs."""
-    context = waits.context_of(task)
+    context = internals.context_of(task)
     activity = context.get(_AgentActivityContextVar) if context else None
     return activity.agent if activity else None
 
@@ -64,21 +63,8 @@ async def await_realtime_closes(call: Call) -> None:
     closing = call.session._rt_closing  # type: ignore[attr-defined, unused-ignore]
     if closing:
         with call.deadline.share():
-            await asyncio.wait(closing)
+            await wait_until(closing)
     for future in list(closing):
         closing.discard(future)
         if isinstance(future, asyncio.Task) and not future.done() and claim_of(future) is None:
             call.tasks.adopt(future, Role.BACKGROUND, "realtime session")
-
-
-def plan(patch: Patch) -> None:
-    patch.require(AgentActivity, "_closed", "_speech_tasks", "current_speech")
-    patch.require(AgentActivity, "_audio_recognition")
-    patch.awaits(AgentActivity, "drain")
-    patch.awaits(AgentActivity, "aclose")
-    patch.require(_ActivityTaskInfo, "speech_handle")
-    patch.require(AudioRecognition, "_final_transcript_received")
-    patch.calls(SpeechHandle, "interrupt", force=True)
-    patch.calls(SpeechHandle, "_mark_done")
-    if upstream_is_at_least("1.9.0"):
-        patch.require(AgentSession, "_rt_closing")

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 from livekit.agents import CloseEvent, CloseReason
 from opentelemetry import trace
 
-from ... import budgets, telemetry
-from ...aio import reaping, waits
+from ...aio import internals, waiting
 from ...aio.report import CloseReport
-from ...call.call import Call
-from ...call.tasks import Role, Task
+from ...aio.waiting import Task, stop, wait_until
+from ...runtime import budgets, telemetry
+from ...session.call import Call
+from ...session.tasks import Role
 from . import activities, resources, tool_results, work
 from .releases import leave_to_application, release_if_due, releasing, watch_owned
-from .steps import close_span, contained, upstream_step
+from .steps import Tracing, upstream_step
 from .streams import silence_streams
 from .timing import Actions, Timing
 
@@ -69,18 +70,20 @@ class Close:
         except Exception:  # a bug of ours. Each stage skips what is done, so go through again.
             call.note_own_error("the close")
             for stage in (self._close, self._send_close_event, self._release_the_rest):
-                with contained(call, "the close"):
+                with call.guard("the close"):
                     await stage()
-        with contained(call, "listing what is left"):
+        with call.guard("listing what is left"):
             self._timing.stop()
             for task in call.tasks.alive():
-                reaping.hold(task, call.tasks.report_cut(task, always=True)[0].name)
+                waiting.hold(task, call.tasks.report_cut(task, always=True)[0].name)
         tool_results.record_tools(call)
         self._spent += self._loop.time() - self._timing.started
         call.end_close()
-        with contained(call, "recording the close"):
+        with call.guard("recording the close"):
+            if not self.needs_retry():
+                call.resources.forget_holders()
             steps = [step for step in call.ledger.steps if step.attempts != before.get(step)]
-            span = close_span.get(call) or trace.get_current_span()
+            span = call.part(Tracing).span or trace.get_current_span()
             healthy = not call.forced and all(step.outcome == "ok" for step in call.ledger.steps)
             report = self._report(with_steps=not healthy)  # they take time, and nothing reads them
             telemetry.record_close(report, steps, self._timing.started, span, retry=is_retry)
@@ -189,21 +192,25 @@ class Close:
                 release_if_due(call, step)
         with call.deadline.share(1.0):
             while tasks := call.tasks.alive():
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await wait_until(tasks, first=True)
 
         for step in resources.parts_not_reached(call):
             release_if_due(call, step)
-        if tasks := call.tasks.alive():
+        if call.tasks.alive():
             silence_streams(call)
-            await asyncio.wait(tasks, timeout=budgets.LAST_CHANCE)
-            await reaping.reap(call.tasks.alive, self._timing.ends_at, self._report_and_cancel)
+            await stop(
+                call.tasks.alive,
+                self._timing.ends_at,
+                unwind_until=self._loop.time() + budgets.LAST_CHANCE,
+                cancel=self._report_and_cancel,
+            )
         if call.session._activity_lock.locked():  # by a task that will not die
             call.session._activity_lock = asyncio.Lock()
 
     async def _wait_for(self, tasks: list[Task], fraction: float) -> None:
         if tasks:
             with self._call.deadline.share(fraction):
-                await asyncio.wait(tasks)
+                await wait_until(tasks)
 
     def _force(self) -> None:
         """Stop waiting for providers and devices, and interrupt the speech."""
@@ -215,7 +222,7 @@ class Close:
         for activity in call.open_activities():
             activities.interrupt_speech(activity)
             activities.stop_awaiting_transcript(activity)
-            waits.break_lock(activity._lock)
+            internals.break_lock(activity._lock)
 
     def _cancel_work(self) -> None:
         call = self._call

@@ -15,15 +15,16 @@ from livekit.agents.voice import agent_activity, agent_session, audio_recognitio
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ... import budgets
-from ...call.call import Call, call_of
-from ...call.tasks import Role, claim_of, current_claim, note_cancelled, served_task
-from ...patching import Original, Patch
-from ...seams import upstream_is_at_least
+from ...aio.waiting import wait_until
+from ...patching import Original, Patch, upstream_is_at_least
+from ...runtime import budgets
+from ...session.call import Call, claim_of, current_claim
+from ...session.state import call_of
+from ...session.tasks import Role, note_cancelled, served_task
 from . import activities, tool_results
 from .releases import releasing
 from .resources import note_toolsets_in_use, watch_activity, watch_devices, watch_session
-from .steps import closing_here, contained, note_close_span, upstream_step
+from .steps import closing_here, note_close_span, upstream_step
 
 
 class Overtaken(asyncio.CancelledError):
@@ -127,7 +128,7 @@ async def _bounded(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 async def _drain_tools(original: Original, *args: Any, **kwargs: Any) -> Any:
     if call := _closing_around():  # upstream is about to cancel the cancellable ones
-        with contained(call, "listing the tools"):
+        with call.guard("listing the tools"):
             tool_results.note_running_tools(call)
     return await _bounded(original, *args, **kwargs)
 
@@ -157,8 +158,8 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
     with call.deadline.share():
         return await _upstream_cancel_and_wait(*futures, **options)
     if current_claim() is None:  # the close has left this task to the application meanwhile
-        await asyncio.wait(futures)
-    with contained(call, "giving up on cancelled tasks"):
+        await wait_until(futures)
+    with call.guard("giving up on cancelled tasks"):
         for task in futures:
             if isinstance(task, asyncio.Task) and not task.done():
                 if claim_of(task) is None:  # its creator wanted it ended, and now the close must
@@ -183,8 +184,6 @@ async def _resume_scheduling(original: Original, self: AgentActivity, *args: Any
 
 
 def plan(patch: Patch) -> None:
-    patch.require(AgentActivity, "_lock", "_started", "_closed", "scheduling_paused")
-    patch.awaits(AgentActivity, "_pause_scheduling_task")
     patch.before(AgentActivity, "start", _note_activity)
     patch.before(AgentActivity, "_setup_toolsets", _note_set_up)
     patch.wrap(AgentActivity, "drain", _drain)

@@ -5,28 +5,27 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import importlib.util
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import MethodType
 from typing import Any, NamedTuple
 
-from livekit.agents import llm, stt, tts, vad
+from livekit.agents import llm
 
 from ...aio.ledger import Release, Step
-from ...call.call import Call
-from ...call.tasks import Role, Task, current_claim
-from ...patching import Original, Patch, Slot, attached, has_plain_method, wrap_subclass
-from ...seams import upstream_is_at_least
-from .steps import contained
+from ...aio.waiting import Task, wait_until
+from ...patching import Original, Slot, attached, upstream_is_at_least
+from ...patching.objects import Wrapper, can_intercept, intercept
+from ...session.call import Call, current_claim
+from ...session.tasks import Role
 
 
 class _Owner(NamedTuple):
     call: Call
     step: Step
     inline: bool
+    undo: list[Callable[[], None]]
 
 
 class _Pass(NamedTuple):
@@ -48,20 +47,24 @@ def watch_owned(call: Call, target: object, name: str, *, inline: bool) -> None:
     With `inline`, it is closed in the task that asks: it may have entered scopes there.
     """
     owner = _owner.get(target)
-    if not (isinstance(owner, _Owner) and owner.call is call) and _route(
-        target, "aclose", _close_owned
-    ):
-        step = Step(call.ledger, name, functools.partial(_release, target), target=target)
-        _owner.set(target, _Owner(call, step, inline))
-        claim = current_claim() if inline else None
-        for_work = claim is not None and claim.role in (Role.WORK, Role.TOOLSET, Role.NODE)
-        call.resources.own(step, asyncio.current_task() if claim else None, for_work=for_work)
+    if not can_intercept(target, "aclose") or (isinstance(owner, _Owner) and owner.call is call):
+        return
+    undo = owner.undo if isinstance(owner, _Owner) else [intercept(target, "aclose", _close_owned)]
+    if upstream_is_at_least("1.9.0") and isinstance(target, llm.RealtimeSession):
+        # It can then be released without its aclose().
+        undo.append(intercept(target, "_release_and_close", _release_realtime))
+    step = Step(call.ledger, name, functools.partial(_release, target), target=target)
+    _owner.set(target, _Owner(call, step, inline, undo))
+    claim = current_claim() if inline else None
+    for_work = claim is not None and claim.role in (Role.WORK, Role.TOOLSET, Role.NODE)
+    call.resources.own(step, asyncio.current_task() if claim else None, for_work=for_work)
 
 
-def watch_realtime(call: Call, session: llm.RealtimeSession[Any], name: str) -> None:
-    watch_owned(call, session, name, inline=False)
-    if upstream_is_at_least("1.9.0"):  # a subclass can then be released without its aclose()
-        _route(session, "_release_and_close", _release_realtime)
+def _stop_watching(target: object) -> None:
+    if owner := _owner.get(target):
+        _owner.clear(target)
+        for undo in owner.undo:
+            undo()
 
 
 def watch_shared(call: Call, holder: object, target: object, name: str, method: str) -> Step | None:
@@ -74,12 +77,10 @@ def watch_shared(call: Call, holder: object, target: object, name: str, method: 
         with releasing(call, holder):
             await _release(target, method)
 
-    if (step := call.resources.shared(holder, target, method)) is None:
-        is_device = method == "on_detached"
-        wrapper = _detach_shared if is_device else functools.partial(_close_shared, method)
-        if _route(target, method, wrapper):
-            step = Step(call.ledger, name, again, target=target)
-            call.resources.share(holder, method, step)
+    step = call.resources.shared(holder, target, method)
+    if step is None and can_intercept(target, method):
+        step = Step(call.ledger, name, again, target=target)
+        call.resources.share(holder, method, step, intercept(target, method, _SHARED[method]))
     return step
 
 
@@ -90,7 +91,7 @@ def leave_to_application(call: Call, task: Task) -> None:
         for stream in call.resources.opened_by(each):
             call.resources.forget(stream)
             call.ledger.forget(stream)
-            _owner.clear(stream.target)
+            _stop_watching(stream.target)
 
 
 def release_if_due(call: Call, step: Step, release: Release | None = None) -> Task | None:
@@ -126,19 +127,6 @@ def releasing(call: Call, holder: object | None) -> Iterator[None]:
         _pass.set(outer)
 
 
-def _route(target: object, method: str, wrapper: Callable[..., Any]) -> bool:
-    """Route `method` of the target's class through `wrapper`. False if that would miss calls."""
-    if not has_plain_method(target, method):
-        return False
-    wrap_subclass(type(target), method, MethodType(_plain_calls, wrapper))
-    return True
-
-
-def _plain_calls(wrapper: Any, original: Original, self: object, *args: Any, **kwargs: Any) -> Any:
-    """Upstream passes no arguments, so a call with any is the application's own."""
-    return original(self, *args, **kwargs) if args or kwargs else wrapper(original, self)
-
-
 async def _release(target: object, method: str = "aclose") -> None:
     """Release `target` on the close's own initiative, perhaps after an attempt was cut short."""
     # A task that an earlier attempt awaited and that ended badly would only raise again.
@@ -151,10 +139,10 @@ async def _release(target: object, method: str = "aclose") -> None:
 
 
 async def _attempt_apart(call: Call, step: Step, release: Release) -> None:
-    with contained(call, "releasing a resource"):
+    with call.guard("releasing a resource"):
         if attempt := release_if_due(call, step, release):
             with call.deadline.share():
-                await asyncio.wait([attempt])
+                await wait_until([attempt])
         return
     if step.due:  # after a bug of ours
         with contextlib.suppress(Exception), call.deadline.share(), step:
@@ -164,25 +152,25 @@ async def _attempt_apart(call: Call, step: Step, release: Release) -> None:
 async def _close_owned(original: Original, self: object) -> None:
     owner = _owner.get(self)
     if owner is None or owner.step.task is asyncio.current_task():
-        await original(self)
+        await original()
         return
-    call, step, inline = owner
+    call, step, inline, _ = owner
     if call.closer and not inline:
-        await _attempt_apart(call, step, functools.partial(original, self))
+        await _attempt_apart(call, step, original)
     elif step.attempts and step.running:  # a plugin closing itself from its own task
-        await original(self)
+        await original()
     elif not step.attempts or step.outcome != "ok":  # else the close did it for a stuck task
         released = False
         try:
             with step:
-                await original(self)
+                await original()
             released = True
         except Exception:
             if call.closer is None:
                 raise
         finally:
             if not call.ledger.close_has_begun:
-                _owner.clear(self)
+                _stop_watching(self)
                 call.resources.forget(step, retry_at_close=not released)
 
 
@@ -190,9 +178,9 @@ async def _release_realtime(original: Original, self: object) -> asyncio.Future[
     """Upstream expects the future of the rest of the close, even if we gave up on its start."""
     rest: asyncio.Future[Any] = asyncio.gather()
 
-    async def release(_: object) -> None:
+    async def release() -> None:
         nonlocal rest
-        rest = await original(self)
+        rest = await original()
 
     await _close_owned(release, self)
     return rest
@@ -216,12 +204,12 @@ def _being_released(target: object, method: str) -> tuple[Call, Step] | None:
 
 async def _close_shared(method: str, original: Original, self: object) -> None:
     if (found := _being_released(self, method)) is None:
-        await original(self)
+        await original()
         return
     call, step = found
 
     async def release() -> None:
-        await original(self)
+        await original()
         if isinstance(self, llm.Toolset):
             users_of(self).discard(call)
 
@@ -235,22 +223,14 @@ async def _close_shared(method: str, original: Original, self: object) -> None:
 def _detach_shared(original: Original, self: object) -> None:
     found = _being_released(self, "on_detached")
     if found is None or asyncio.current_task() is not found[0].closer:
-        original(self)
+        original()
         return
     with contextlib.suppress(Exception), found[1]:
-        original(self)
+        original()
 
 
-def plan(patch: Patch) -> None:
-    streams = stt.RecognizeStream, llm.LLMStream, tts.SynthesizeStream, tts.ChunkedStream
-    for stream in (*streams, vad.VADStream):
-        patch.require(stream, "_metrics_task")
-        patch.awaits(stream, "aclose")
-    patch.awaits(llm.RealtimeSession, "aclose")
-    if upstream_is_at_least("1.9.0"):
-        patch.awaits(llm.RealtimeSession, "_release_and_close")
-    # By its text: importing it needs an extra, and takes longer than all our other work.
-    spec: Any = importlib.util.find_spec("livekit.agents.llm.mcp")
-    if source := spec.loader.get_source(spec.name):
-        for field in ("_mcp_server", "_client_task"):
-            patch.check(f"self.{field} =" in source, f"{spec.name} no longer sets {field}")
+_SHARED: dict[str, Wrapper] = {
+    "aclose": functools.partial(_close_shared, "aclose"),
+    "close": functools.partial(_close_shared, "close"),
+    "on_detached": _detach_shared,
+}

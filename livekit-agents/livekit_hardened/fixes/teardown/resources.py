@@ -6,21 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from livekit.agents import AgentSession, llm
-from livekit.agents.voice import io
 from livekit.agents.voice.agent_activity import AgentActivity
-from livekit.agents.voice.audio_recognition import AudioRecognition
 from livekit.agents.voice.remote_session import SessionHost
-from livekit.agents.voice.room_io import RoomIO
 
 from ...aio.ledger import Step
-from ...call.call import Call
-from ...call.tasks import Task
-from ...patching import Patch, Slot
-from ...seams import upstream_is_at_least
-from .releases import users_of, watch_owned, watch_realtime, watch_shared
-from .steps import contained
+from ...aio.waiting import Task
+from ...patching import upstream_is_at_least
+from ...session.call import Call
+from .releases import users_of, watch_owned, watch_shared
 
-_own_io = Slot[list[object]]("own_io")
 _IO = (("input", "audio"), ("input", "video"), ("output", "audio"), ("output", "transcription"))
 _ROOM_PARTS = (
     *("_pre_connect_audio_handler", "_audio_input", "_video_input", "_tr_synchronizer"),
@@ -31,7 +25,7 @@ _ROOM_PARTS = (
 def watch_session(call: Call) -> list[Step]:
     """Watch what the session holds now. Returns what upstream's close releases directly."""
     session = call.session
-    with contained(call, "listing the session's resources"):
+    with call.guard("listing the session's resources"):
         _watch_devices(call)
         if room := session._room_io:
             _watch(call, session, [getattr(room, part) for part in _ROOM_PARTS])
@@ -44,7 +38,7 @@ def watch_session(call: Call) -> list[Step]:
 
 
 def watch_devices(call: Call) -> None:
-    with contained(call, "listing the session's devices"):
+    with call.guard("listing the session's devices"):
         _watch_devices(call)
 
 
@@ -54,10 +48,10 @@ def _watch_devices(call: Call) -> None:
 
 def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
     """Watch what the activity holds now. Returns its toolsets."""
-    with contained(call, "listing an agent's resources"):
+    with call.guard("listing an agent's resources"):
         # A handoff passes these two on to the next activity, so they are the call's.
         if activity._rt_session is not None and activity.llm is not None:
-            watch_realtime(call, activity._rt_session, f"{activity.llm.label} session")
+            watch_owned(call, activity._rt_session, f"{activity.llm.label} session", inline=False)
         if (recognition := activity._audio_recognition) and recognition._turn_detector_stream:
             stream = recognition._turn_detector_stream
             watch_owned(call, stream, "turn detector stream", inline=False)
@@ -90,15 +84,19 @@ def note_toolsets_in_use(call: Call, activity: AgentActivity) -> None:
         users_of(shared).add(call)
 
 
+class _OwnIO(list[object]):
+    """The devices that the application had given the session before it started."""
+
+
 def note_own_io(call: Call) -> None:
     """Call this before `start()`, which may put the room's or the recorder's in their place."""
-    if _own_io.get(call) is None:
-        _own_io.set(call, _devices(call.session))
+    if not (own := call.part(_OwnIO)):
+        own.extend(_devices(call.session))
 
 
 def detach_io(call: Call) -> None:
     """A session that never started gets back what the application had given it."""
-    own = None if call.started else _own_io.get(call)
+    own = None if call.started else call.part(_OwnIO)
     for (side, kind), device in zip(_IO, own or [None] * len(_IO), strict=True):
         setattr(getattr(call.session, side), kind, device)
 
@@ -136,20 +134,3 @@ def _nested(tools: Iterable[object]) -> Iterator[llm.Toolset]:
         inner = _toolsets(getattr(toolset, "_tools", ()))  # a subclass may skip __init__
         yield from inner
         yield from _nested(inner)
-
-
-def plan(patch: Patch) -> None:
-    patch.require(AgentSession, "_amd", "_recorder_io", "_ivr_activity", "_session_host")
-    patch.require(AgentSession, "_room_io", "tools", "input", "output")
-    patch.require(io.AgentInput, "audio", "video")
-    patch.require(io.AgentOutput, "audio", "transcription")
-    patch.calls(io.AudioInput, "on_detached")
-    patch.require(RoomIO, *_ROOM_PARTS)
-    patch.require(SessionHost, "_transport")
-    patch.require(AgentActivity, "_rt_session", "_mcp_tools", "_audio_recognition", "llm")
-    patch.require(AgentActivity, "mcp_servers")
-    patch.require(AudioRecognition, "_turn_detector_stream")
-    patch.require(llm.Toolset, "_tools", "id")
-    patch.awaits(llm.Toolset, "aclose")
-    if upstream_is_at_least("1.9.0"):
-        patch.require(AgentSession, "_owns_session_host")

@@ -1,4 +1,4 @@
-"""Running upstream's code, and our own, so that the close outlives whatever happens in it."""
+"""Running upstream's code so that the close outlives whatever happens in it."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from collections.abc import Iterator
 from opentelemetry import trace
 
 from ...aio.ledger import Step
-from ...call.call import Call, call_of
-from ...patching import Slot
+from ...session.call import Call
+from ...session.state import call_of
 
-close_span = Slot[trace.Span]("close_span")
-"""On a call: the span of upstream's close, which the degraded steps go under."""
+
+class Tracing:
+    span: trace.Span | None = None
+    """That of upstream's close, which the degraded steps go under."""
 
 
 def note_close_span(call: Call) -> None:
     """Call this from inside upstream's close."""
-    if close_span.get(call) is None:
-        close_span.set(call, trace.get_current_span())
+    tracing = call.part(Tracing)
+    tracing.span = tracing.span or trace.get_current_span()
 
 
 def closing_here(session: object) -> Call | None:
@@ -40,21 +42,3 @@ def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[Step
             # Upstream awaits a hook's task directly, so cancelling the hook would end the close.
             if type(error) is not asyncio.CancelledError or call.abandoned:
                 raise
-
-
-class contained:
-    """A bug of ours in this block is logged and reported, and the call carries on.
-
-    A healthy close enters a dozen, and a generator would cost several times as much.
-    """
-
-    def __init__(self, call: Call, place: str) -> None:
-        self._call, self._place = call, place
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
-        if is_bug := isinstance(error, Exception):
-            self._call.note_own_error(self._place)
-        return is_bug

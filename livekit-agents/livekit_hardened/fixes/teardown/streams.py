@@ -12,9 +12,9 @@ from typing import Any
 
 from livekit.agents import llm, stt, tts, vad
 
-from ...call.call import Call
-from ...call.tasks import Claim, Role, claim_of, current_claim, served_task
 from ...patching import Patch, Slot
+from ...session.call import Call, claim_of, current_claim
+from ...session.tasks import Claim, Role, served_task
 from .releases import watch_owned
 
 # Each kind of stream, with its fields for the provider and for the task that talks to it.
@@ -32,7 +32,7 @@ _STREAMS = (
     tts.ChunkedStream,
 )
 
-_creator = Slot[Claim]("creator")
+_creator = Slot[Claim[Call]]("creator")
 
 
 def silence_streams(call: Call) -> None:
@@ -75,12 +75,8 @@ def _watch_vad(self: vad.VADStream, *_: Any, **__: Any) -> None:
 
 def plan(patch: Patch) -> None:
     for cls, provider_field, task_field in _KINDS:
-        patch.require(cls, provider_field, task_field, "_event_ch")
         patch.before(cls, "__aenter__", functools.partial(_watch, provider_field, task_field))
-    for provider in (stt.STT, llm.LLM, tts.TTS, vad.VAD):
-        patch.require(provider, "_label")
     patch.uses(tts.AudioEmitter, "initialize", "_main_atask")
     patch.after(tts.AudioEmitter, "initialize", _adopt_emitter)
-    patch.require(vad.VADStream, "_vad", "_task", "_event_ch")
     patch.after(vad.VADStream, "__init__", _note_vad_creator)
     patch.before(vad.VADStream, "__aiter__", _watch_vad)

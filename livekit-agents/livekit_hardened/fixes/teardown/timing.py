@@ -11,11 +11,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ... import budgets, telemetry
-from ...call.api import teardown_budget
-from ...call.call import Call
-from ...call.tasks import Task
-from .steps import contained
+from ...aio.waiting import Task
+from ...runtime import budgets, telemetry
+from ...session.api import teardown_budget
+from ...session.call import Call
 from .work import Work
 
 
@@ -65,13 +64,13 @@ class Timing:
         return max(begins, min(begins + self.budget.close, self._call.limit)) + budgets.SLACK
 
     def _is_at_work(self) -> bool:
-        with contained(self._call, "looking for work"):
+        with self._call.guard("looking for work"):
             return self._work is not None and bool(self._work.running())
         return False
 
     def _look(self) -> None:
         pause = budgets.LOOK_EVERY
-        with contained(self._call, "timing the close"):
+        with self._call.guard("timing the close"):
             pause = self._keep_time()
         self._timer = self._loop.call_later(pause, self._look)
 
@@ -80,7 +79,7 @@ class Timing:
         call, now = self._call, self._loop.time()
         spent, self._looked_at = now - self._looked_at, now
         is_working = False
-        with contained(call, "looking for work"):
+        with call.guard("looking for work"):
             is_working = self._note_work()
         if is_working or (self._work and spent > budgets.BLOCKED_LOOP):
             self._postpone(spent)
@@ -95,7 +94,7 @@ class Timing:
             self._force(cancel_work=False)
         elif self._unwinding_left < budgets.TIMER_ERROR and not is_working:
             self._unwinding_left = budgets.UNWIND_AGAIN
-            with contained(call, "ending the replies"):
+            with call.guard("ending the replies"):
                 self._actions.end_replies()
         if not self._is_draining and call.limit + budgets.SLACK < self.ends_at:
             self.start_close()
@@ -140,7 +139,7 @@ class Timing:
         call, now, is_first = self._call, self._loop.time(), not self._call.forced
         if self._is_draining:  # first of all, so that the waits are bounded even if the rest raises
             call.deadline.set(now + self.budget.close + budgets.SLACK)
-        with contained(call, "forcing the close"):
+        with call.guard("forcing the close"):
             call.note_forced()
             self.start_close()
             if cancel_work:

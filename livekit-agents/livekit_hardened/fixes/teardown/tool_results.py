@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from livekit.agents import (
@@ -17,15 +18,13 @@ from livekit.agents import (
 )
 from livekit.agents.voice import SpeechHandle, generation
 from livekit.agents.voice.agent import _get_activity_task_info
-from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.tool_executor import _RunningTask, _RunningTasks, _ToolExecutor
 
-from ...call.call import Call
-from ...call.tasks import Claim, Task, claim_of
-from ...patching import Patch, attached
-from ...seams import upstream_is_at_least
+from ...aio.waiting import Task
+from ...patching import Patch, upstream_is_at_least
+from ...session.call import Call, claim_of
+from ...session.tasks import Claim
 from .activities import agent_of
-from .steps import contained
 
 UNKNOWN = "The call ended before this tool finished, so its outcome is unknown."
 _FINAL = "_final"  # upstream's suffix for the result of a tool that has reported progress
@@ -159,11 +158,13 @@ def _items_of(history: llm.ChatContext, call: llm.FunctionCall) -> dict[str, llm
     return {item.type: item for item in items}
 
 
-_noted = attached("tools", lambda _: dict[Task, RunningTool]())
-_replies = attached("replies", lambda _: list[tuple[Agent, SpeechHandle]]())
+@dataclass
+class _Seen:
+    tools: dict[Task, RunningTool] = field(default_factory=dict)
+    replies: list[tuple[Agent, SpeechHandle]] = field(default_factory=list)
 
 
-def _running(call: Call) -> Iterator[tuple[_RunningTask, Claim]]:
+def _running(call: Call) -> Iterator[tuple[_RunningTask, Claim[Call]]]:
     for running in _RunningTasks.get(call.session, {}).values():
         claim = claim_of(running.exe_task)
         if claim and claim.call is call and not running.exe_task.done():
@@ -172,7 +173,7 @@ def _running(call: Call) -> Iterator[tuple[_RunningTask, Claim]]:
 
 def note_running_tools(call: Call) -> list[RunningTool]:
     """Returns every tool that this close has seen running."""
-    tools = _noted(call)
+    tools = call.part(_Seen).tools
     for running, _ in _running(call):
         if running.exe_task not in tools:
             tools[running.exe_task] = RunningTool(call, running)
@@ -189,18 +190,19 @@ def to_be_cancelled(call: Call) -> list[Task]:
 
 
 def note_close_begins(call: Call) -> None:
-    with contained(call, "listing the tools"):
+    with call.guard("listing the tools"):
         note_running_tools(call)
         for activity in call.open_activities() if _DROPS_INTERRUPTED_TOOLS else ():
             infos = filter(None, map(_get_activity_task_info, activity._speech_tasks))
-            _replies(call).extend((activity.agent, s) for i in infos if (s := i.speech_handle))
+            speeches = filter(None, (info.speech_handle for info in infos))
+            call.part(_Seen).replies.extend((activity.agent, speech) for speech in speeches)
 
 
 def record_tools(call: Call) -> None:
-    with contained(call, "recording the tools' results"):
+    with call.guard("recording the tools' results"):
         for tool in note_running_tools(call):
             tool.record()
-        while replies := _replies(call):
+        while replies := call.part(_Seen).replies:
             _record_returned(call, *replies.pop())
 
 
@@ -213,12 +215,4 @@ def _record_returned(call: Call, agent: Agent, speech: SpeechHandle) -> None:
 
 
 def plan(patch: Patch) -> None:
-    patch.require(_RunningTask, "ctx", "exe_task", "executor", "allow_cancellation")
-    patch.require(_ToolExecutor, "_running_tasks")
     patch.uses(_ToolExecutor, "execute", _FINAL, "_attach_executor", "_updates")
-    patch.require(RunContext, "_first_update_fut", "_updates", "function_call")
-    patch.require(AgentSession, "_agent", "history", "_recorded_events")
-    patch.require(Agent, "_chat_ctx")
-    patch.require(AgentActivity, "_speech_tasks")
-    patch.calls(generation, "make_tool_output", fnc_call=..., output=..., exception=...)
-    patch.require(generation.ToolExecutionOutput, "fnc_call_out")

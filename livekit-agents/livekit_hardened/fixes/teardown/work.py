@@ -8,17 +8,17 @@ from __future__ import annotations
 import itertools
 
 from livekit.agents import AgentTask, RunContext, llm, tts
-from livekit.agents.voice import SpeechHandle, generation, io
+from livekit.agents.voice import SpeechHandle, io
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import _STTPipeline
 
-from ...aio import stacks, waits
+from ...aio import internals, stacks
 from ...aio.stacks import Frame
-from ...call.call import Call
-from ...call.playout import Playout, playout_of
-from ...call.tasks import Role, Task, claim_of
-from ...patching import Patch
+from ...aio.waiting import Task
 from ...providers import repeatable
+from ...session.call import Call, claim_of
+from ...session.playout import Playout, playout_of
+from ...session.tasks import Role
 from . import tool_results
 
 _DEVICES = (io.AudioInput, io.VideoInput, io.AudioOutput, io.TextOutput)
@@ -51,7 +51,9 @@ class Work:
         if playout is self._playout:
             played = max(0.0, position - self._position)
         before, self._playout, self._position = self._flow, playout, position
-        self._flow = {task: waits.awaited_by(task) for task in self._call.tasks.alive(Role.NODE)}
+        self._flow = {
+            task: internals.awaited_by(task) for task in self._call.tasks.alive(Role.NODE)
+        }
         if not self.speaking():
             return False
         self.played += played
@@ -142,17 +144,3 @@ def _has(owners: list[object], kinds: type | tuple[type, ...]) -> bool:
 def _holds_speech_back(activity: AgentActivity) -> bool:
     """While the caller talks, or until it is known whether a machine has answered."""
     return not (activity._user_silence_event.is_set() and activity._authorization_allowed.is_set())
-
-
-def plan(patch: Patch) -> None:
-    patch.require(
-        AgentActivity, _TURN, "_rt_session", "_user_silence_event", "_authorization_allowed"
-    )
-    patch.require(AgentTask, "_old_agent", f"_AgentTask{_AWAITING_A_TASK}")
-    patch.require(SpeechHandle, "_tasks", "wait_for_playout")
-    patch.require(RunContext, "speech_handle", "wait_for_playout")
-    patch.require(generation, _LLM_NODE)
-    patch.require(llm.LLMStream, "_llm", "_tools")
-    patch.require(tts.SynthesizeStream, "_tts", "_input_ch")
-    patch.require(llm.FallbackAdapter, "_llm_instances")
-    patch.require(tts.FallbackAdapter, "_tts_instances")

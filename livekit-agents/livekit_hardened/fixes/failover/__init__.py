@@ -1,1 +1,0 @@
-"""Fixes for the fallback adapters. What they share is in `providers`."""

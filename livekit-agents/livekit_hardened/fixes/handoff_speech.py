@@ -1,0 +1,81 @@
+"""Defect: what the caller says to an agent that `update_agent` is replacing vanishes.
+
+Guarantee: the words are in `session.history`, unless the application might have masked or refused
+them. They go nowhere else, and start no turn. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from livekit.agents import Agent, AgentSession, llm, utils
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.audio_recognition import _EndOfTurnInfo
+
+from ..patching import Original, Patch, Slot
+from ..runtime.logs import guard
+
+_FILTERS = ("stt_node", "on_user_turn_completed")
+
+_may_keep = Slot[bool]("may_keep_words")
+"""On an activity, from the first `update_agent` that asks it to leave."""
+
+
+def _is_default(agent: Agent, name: str) -> bool:
+    function = getattr(getattr(agent, name), "__func__", None)
+    return function is getattr(Agent, name) and function.__module__ == Agent.__module__
+
+
+def _hears_unfiltered(agent: Agent, leaving: AgentActivity) -> bool:
+    """Another STT may be a filter too: providers can redact."""
+    stt = agent.stt if utils.is_given(agent.stt) else leaving.session.stt
+    return stt is leaving.stt and all(_is_default(agent, name) for name in _FILTERS)
+
+
+def _application_sees_items(session: AgentSession[Any]) -> bool:
+    """Its handler may edit each message as it is added, and would not be called for ours."""
+    handlers = session._events.get("conversation_item_added", ())
+    modules = (str(getattr(handler, "__module__", "")) for handler in handlers)
+    return not all(module.startswith(("livekit.agents.", "livekit.plugins.")) for module in modules)
+
+
+def _note_handoff(self: AgentSession[Any], agent: Agent, *_: Any, **__: Any) -> None:
+    if (leaving := self._activity) is None:
+        return
+    if (so_far := _may_keep.get(leaving)) is None:
+        # After `drain()` the caller may be talking to somebody else.
+        so_far = not leaving.scheduling_paused and _hears_unfiltered(leaving.agent, leaving)
+    _may_keep.set(leaving, False)  # should the next line raise
+    _may_keep.set(leaving, so_far and _hears_unfiltered(agent, leaving))
+
+
+def _keep(activity: AgentActivity, words: str) -> None:
+    session = activity.session
+    handoff = session._update_activity_atask
+    is_leaving = activity._new_turns_blocked and handoff is not None and not handoff.done()
+    # In a close upstream keeps them itself, and a realtime model keeps its own.
+    are_lost = is_leaving and not session._closing and isinstance(activity.llm, llm.LLM)
+    if words and are_lost and _may_keep.get(activity) and not _application_sees_items(session):
+        # With no event, which upstream would pass on to the room and to the STT.
+        session.history.insert(llm.ChatMessage(role="user", content=[words]))
+
+
+def _keep_turn(self: AgentActivity, info: _EndOfTurnInfo, *_: Any, **__: Any) -> None:
+    _keep(self, info.new_transcript)
+
+
+async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
+    """Keeps the words of a turn that had not ended when the agent stopped listening."""
+    recognition = self._audio_recognition
+    result = await original(self, *args, **kw)
+    with guard("keeping a turn"):
+        if recognition is not None and recognition._turn_detection_mode != "manual":
+            _keep(self, recognition._audio_transcript)
+    return result
+
+
+def plan(patch: Patch) -> None:
+    patch.uses(AgentActivity, "on_end_of_turn", "_new_turns_blocked", "_closing")
+    patch.before(AgentSession, "update_agent", _note_handoff)
+    patch.before(AgentActivity, "on_end_of_turn", _keep_turn)
+    patch.wrap(AgentActivity, "_close_session", _close_session)

@@ -1,1 +1,0 @@
-"""Faults that leave a call open, but deaf or mute."""

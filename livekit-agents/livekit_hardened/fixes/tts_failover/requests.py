@@ -1,0 +1,276 @@
+"""What is particular to racing a TTS: when audio is due, and how each provider gets the text."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import re
+import sys
+import weakref
+from abc import abstractmethod
+from contextvars import ContextVar
+from typing import Any
+
+from livekit.agents import APIConnectOptions, metrics, tts
+from livekit.agents.tts import fallback_adapter as upstream
+from livekit.agents.tts.stream_adapter import StreamAdapterWrapper
+from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
+from livekit.agents.utils import aio
+
+from ...patching import Patch, Slot, upstream_is_at_least
+from ...providers.attempt import Attempt, OutputDue, current_attempt, follow
+from ...providers.audio import Audio, resampled, start_over
+from ...providers.health import Health
+from ...providers.probe import start_probe
+from ...providers.request import Request
+
+_Chunked = upstream.FallbackChunkedStream
+_Streamed = upstream.FallbackSynthesizeStream
+
+_WORD = re.compile(r"\w")
+# A tokenizer knows that a sentence has ended only when the next one begins.
+_WHOLE_SENTENCE = re.compile(r"[.!?\u2026\u061f\u0964]\W?\s+\S|[\u3002\uff01\uff1f]\s*\S")
+
+# On the stream of one sentence: how often the consumer has been given its opening.
+_openings = Slot[int]("openings")
+_MOST_OPENINGS = 2
+# On an attempt. ElevenLabs' plugin, for one, ends its segment in a `finally`.
+_ended_in_error = Slot[bool]("ended_in_error")
+
+
+class Synthesis(Request[tts.SynthesizedAudio]):
+    def __init__(self, health: Health, timeout: float, emitter: tts.AudioEmitter) -> None:
+        super().__init__(health, timeout)
+        self._emitter, self._now = emitter, asyncio.get_running_loop().time
+        self._takes_frames = upstream_is_at_least("1.8.3")
+        self._serving: list[Any] = []
+        self._has_last_frame = False
+
+    @abstractmethod
+    def _ask(self, attempt: Attempt) -> Audio: ...
+
+    @abstractmethod
+    def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
+        """Whether the provider may begin this sentence again, having died in the middle of it."""
+
+    def is_whole(self, attempt: Attempt) -> bool:
+        """Whether this attempt, which led and then failed, had given all its audio."""
+        return self._has_last_frame and not _ended_in_error.get(attempt)
+
+    def _has_all_text(self) -> bool:
+        return True
+
+    def ask(self, attempt: Attempt) -> Audio:
+        status = self.health.status(attempt.provider)
+        if upstream_is_at_least("1.9.0"):  # which passes on a provider's notices, but no probe's
+            if attempt.is_probe:
+                upstream._in_recovery_probe.set(True)  # type: ignore[attr-defined, unused-ignore]
+            else:
+                self._serving.append(status)
+                status.serving += 1
+        audio = self._ask(attempt)
+        rate = self.health.adapter.sample_rate
+        return resampled(audio, rate) if status.needs_resampling else audio
+
+    async def aclose(self) -> None:
+        while self._serving:
+            self._serving.pop().serving -= 1
+
+    def is_content(self, attempt: Attempt, output: tts.SynthesizedAudio) -> bool:
+        return output.frame.samples_per_channel > 0
+
+    async def begin_output(self, attempt: Attempt) -> None:
+        if upstream_is_at_least("1.6.10"):
+            self.health.adapter._active_instance = attempt.provider
+
+    def deliver(self, output: tts.SynthesizedAudio) -> None:
+        frame, self._has_last_frame = output.frame, output.is_final and self._has_all_text()
+        self.plays_until = max(self.plays_until, self._now()) + frame.duration
+        if words := frame.userdata.get(USERDATA_TIMED_TRANSCRIPT):
+            self._emitter.push_timed_transcript(words)
+        if self._takes_frames:
+            self._emitter.push_frame(frame)
+        else:
+            self._emitter.push(frame.data.tobytes())
+
+
+class ChunkedSynthesis(Synthesis):
+    probe_field = "recovering_synthesize_task"
+
+    def __init__(self, health: Health, stream: _Chunked, emitter: tts.AudioEmitter) -> None:
+        super().__init__(health, stream._conn_options.timeout, emitter)
+        self._stream = stream
+
+    def _ask(self, attempt: Attempt) -> Audio:
+        return self._stream._try_synthesize(tts=attempt.provider, recovering=attempt.is_probe)
+
+    async def begin_output(self, attempt: Attempt) -> None:
+        await super().begin_output(attempt)
+        _count_opening(self._stream)
+        if self.plays_until:
+            await start_over(self._emitter)
+
+    def may_start_over(self) -> bool:
+        """Only for a consumer that allows retries, and so expects audio to begin again."""
+        allows_retries = self._stream._conn_options.max_retry > 0
+        return allows_retries and (_openings.get(self._stream) or 0) < _MOST_OPENINGS
+
+    def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
+        """The one repeat is better spent on a backup."""
+        if self.may_start_over() and self.health.has_backup_for(attempt.provider):
+            return False
+        return _count_opening(self._stream) <= _MOST_OPENINGS
+
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics:
+        return _usage(self._stream.input_text, streamed=False, **fields)
+
+    def probe(self, provider: tts.TTS[Any]) -> None:
+        start_probe(self, provider)
+
+
+class StreamedSynthesis(Synthesis):
+    probe_field = "recovering_stream_task"
+
+    def __init__(self, health: Health, stream: _Streamed, emitter: tts.AudioEmitter) -> None:
+        super().__init__(health, stream._conn_options.timeout, emitter)
+        self._stream = stream
+        self._text: list[str] = []
+        self._inputs: dict[Attempt, aio.Chan[Any]] = {}
+        self._has_sentence = False
+        self._to_probe: list[tts.TTS[Any]] = []
+        self._sharing = asyncio.create_task(self._share_text())
+
+    async def _share_text(self) -> None:
+        async for item in self._stream._input_ch:
+            for text in self._inputs.values():
+                text.send_nowait(item)
+            if isinstance(item, str):
+                self._text.append(item)
+                if self._has_sentence or not _WHOLE_SENTENCE.search("".join(self._text[-8:])):
+                    continue
+                self._has_sentence = True
+            self._tell_race()
+        for text in self._inputs.values():
+            text.close()
+        self._tell_race()
+
+    def _has_all_text(self) -> bool:
+        return self._stream._input_ended
+
+    def _tell_race(self) -> None:
+        """Audio may have become due."""
+        for attempt in self._inputs:
+            attempt.on_news()
+
+    def _ask(self, attempt: Attempt) -> Audio:
+        text = aio.Chan[Any]()
+        for token in self._text:
+            text.send_nowait(token)
+        if attempt.is_probe or self._sharing.done():
+            text.close()
+        if not attempt.is_probe:
+            self._inputs[attempt] = text
+            if self.output_due(attempt) > attempt.due:  # text came while its task was starting
+                attempt.on_news()
+        retries = 0 if attempt.is_probe else self.health.adapter._max_retry_per_tts
+        options: APIConnectOptions = dataclasses.replace(
+            self._stream._conn_options, max_retry=retries
+        )
+        return self._stream._try_synthesize(
+            tts=attempt.provider, input_ch=text, conn_options=options, recovering=attempt.is_probe
+        )
+
+    async def begin_output(self, attempt: Attempt) -> None:
+        await super().begin_output(attempt)
+        # The adapter's time to first byte counts from the first text that any provider was sent.
+        sent = [a.stream._started_time for a in self._inputs if a.stream and a.stream._started_time]
+        if sent and upstream_is_at_least("1.6.5"):
+            self._stream._started_time = min(self._stream._started_time or sent[0], *sent)
+
+    def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
+        return _count_opening(sentence) < _MOST_OPENINGS
+
+    def output_due(self, attempt: Attempt) -> OutputDue:
+        """Until its text has ended, a provider may be waiting for more."""
+        stream: tts.SynthesizeStream = attempt.stream or self._stream
+        if self._stream._input_ended:
+            return OutputDue.CERTAINLY
+        if self.plays_until:
+            return OutputDue.NO
+        if any(_WORD.search(text) for text in self._stream._mtc_pending_texts):  # those flushed
+            return OutputDue.LIKELY
+        # One that has read the text and sent none of it is collecting more. One that has not read
+        # it is still connecting.
+        is_busy = _has_sent_text(stream) or not stream._input_ch.empty() or attempt.is_retrying
+        if self._has_sentence:
+            return OutputDue.LIKELY if is_busy else OutputDue.SOON
+        return OutputDue.NO
+
+    def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics | None:
+        stream: tts.SynthesizeStream | None = loser.stream
+        if stream is None or not _has_sent_text(stream):
+            return None
+        return _usage(stream._pushed_text, streamed=True, **fields)
+
+    def probe(self, provider: tts.TTS[Any]) -> None:
+        """It has to wait for the text."""
+        self._to_probe.append(provider)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await aio.cancel_and_wait(self._sharing)
+        self._inputs.clear()  # or only the collector would free the streams
+        if self._text:
+            for provider in self._to_probe:
+                start_probe(self, provider)
+
+
+def _usage(text: str, **fields: Any) -> metrics.TTSMetrics:
+    waited = fields["duration"]
+    return metrics.TTSMetrics(
+        ttfb=waited, audio_duration=0.0, cancelled=True, characters_count=len(text), **fields
+    )
+
+
+def _has_sent_text(stream: tts.SynthesizeStream) -> bool:
+    if isinstance(stream, StreamAdapterWrapper) and not upstream_is_at_least("1.6.5"):
+        return bool(stream._pushed_text)  # it does not say, but sends each sentence at once
+    return bool(stream._started_time)
+
+
+def _count_opening(stream: tts.ChunkedStream) -> int:
+    return _openings.set(stream, (_openings.get(stream) or 0) + 1)
+
+
+# A provider's own retries each begin the sentence again. Each try has an emitter of its own.
+_last_try: ContextVar[weakref.ref[tts.AudioEmitter] | None] = ContextVar("try", default=None)
+
+
+def _note_try(self: tts.AudioEmitter, *_: object, **__: object) -> None:
+    if current_attempt():
+        _last_try.set(weakref.ref(self))
+
+
+def _note_end(self: tts.AudioEmitter, *_: object, **__: object) -> None:
+    if sys.exc_info()[1] and (attempt := current_attempt()):
+        _ended_in_error.set(attempt, True)
+
+
+def _limit_retries(
+    self: tts.ChunkedStream, api_error: Exception, recoverable: bool, *_: object, **__: object
+) -> None:
+    attempt, last_try = current_attempt(), _last_try.get()
+    if not (recoverable and attempt and last_try and (emitter := last_try())):
+        return
+    request = attempt.request
+    has_begun = not attempt.is_probe and emitter.pushed_duration() > 0
+    if has_begun and isinstance(request, Synthesis) and not request.may_retry(attempt, self):
+        attempt.fail(api_error)
+
+
+def plan(patch: Patch) -> None:
+    patch.before(tts.AudioEmitter, "__init__", _note_try)
+    patch.before(tts.AudioEmitter, "end_segment", _note_end)
+    patch.before(tts.AudioEmitter, "end_input", _note_end)
+    patch.before(tts.ChunkedStream, "_emit_error", _limit_retries)
+    follow(patch, tts.TTS, tts.ChunkedStream, tts.SynthesizeStream)

@@ -1,0 +1,34 @@
+"""Defect: each user turn awaits the one before it, so one that fails or is cancelled takes every
+later turn with it. So do the tasks that end a paused speech, and those that rotate the transcript.
+
+Guarantee: each fails alone, and a turn that fails is reported. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.transcription.synchronizer import TranscriptSynchronizer
+
+from ..patching import Original, Patch
+from ..session import failures
+
+
+async def _run_turn(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> None:
+    try:
+        await original(self, *args, **kwargs)
+    except Exception as error:
+        # Upstream has logged it. Raised again, it would also end whoever waits for an idle agent.
+        if not self.session._closing:
+            failures.report(self.session, "turn_error", self.agent, error)
+
+
+def plan(patch: Patch) -> None:
+    patch.wrap(AgentActivity, "_user_turn_completed_task", _run_turn, bare=True)
+    for owner, name in (
+        (AgentActivity, "_user_turn_completed_task"),
+        (AgentActivity, "_cancel_speech_pause"),
+        (TranscriptSynchronizer, "_rotate_segment_task"),
+    ):
+        patch.wrap(owner, name, failures.after_any_outcome, bare=True)

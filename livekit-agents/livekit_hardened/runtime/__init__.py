@@ -1,0 +1,1 @@
+"""Settings, time limits, logs, spans and metrics."""

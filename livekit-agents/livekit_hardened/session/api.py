@@ -1,0 +1,46 @@
+"""The public functions that act on one session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..aio.report import CloseReport
+from ..runtime import settings
+from ..runtime.budgets import TeardownBudget
+from .stall import Stall
+from .state import call_of, state_of
+
+if TYPE_CHECKING:
+    from livekit.agents import AgentSession
+
+
+def set_teardown_budget(session: AgentSession[Any], budget: TeardownBudget) -> None:
+    """Use `budget`, not the defaults, for the closes and retries that begin from now on."""
+    if not isinstance(budget, TeardownBudget):
+        raise TypeError(f"budget must be a TeardownBudget, not {budget!r}")
+    state_of(session).budget = budget
+
+
+def close_report(session: AgentSession[Any]) -> CloseReport | None:
+    """The session's latest close, as far as it has come. None before the first one.
+
+    It may be called from any thread.
+    """
+    call = call_of(session)
+    return None if call is None else call.report()
+
+
+def on_stall(session: AgentSession[Any], callback: Callable[[Stall], object]) -> None:
+    """Call `callback`, plain or async, when the caller has waited too long for a reply.
+
+    It stays registered if the session is started again. Registering it twice changes nothing.
+    """
+    if not callable(callback):
+        raise TypeError(f"callback must be callable, not {callback!r}")
+    if callback not in (callbacks := state_of(session).stall_callbacks):
+        callbacks.append(callback)
+
+
+def teardown_budget(session: AgentSession[Any]) -> TeardownBudget:
+    return state_of(session).budget or settings.default_budget()
