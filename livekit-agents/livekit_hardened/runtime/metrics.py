@@ -83,3 +83,7 @@ DEAD_AIR = Metric(
     "Silence that a caller sat through while owed a reply",
     buckets=(0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 7.5, 10, 20, 30, 60),
 )
+EXTRA_REQUESTS = Metric(
+    "lk.hardened.extra_requests", "Times that a silent provider was asked again", ("kind",)
+)
+UNANSWERED_TURNS = Metric("lk.hardened.unanswered_turns", "Turns of a caller that got no reply")
