@@ -2,13 +2,14 @@
 
 import asyncio
 
-from livekit.agents import Agent, AgentServer, AgentSession, function_tool, get_job_context
+from livekit.agents import Agent, AgentServer, AgentSession, function_tool, get_job_context, llm
 from livekit.plugins.faults import ToolCall
 
 from support import before
 
 # These releases drop the result of a tool if the caller hangs up before the reply to it.
 UPSTREAMS_LOSS = ["the history lacks its result"] if before("1.6.6") else []
+SIP = {"sip.phoneNumber": "+15550100"}
 CHARGE = ToolCall("charge", {"cents": 500})
 
 
@@ -34,6 +35,17 @@ class Teller(Agent):
         """Tag the job."""
         get_job_context().tagger.success()
         return "Tagged."
+
+
+class KeyedRealtime(llm.RealtimeModel):
+    def __init__(self):
+        raise ValueError("no key")
+
+    session = aclose = None
+
+
+def realtime_session():
+    return AgentSession(llm=KeyedRealtime())
 
 
 def session_of(**options):

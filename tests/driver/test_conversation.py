@@ -95,7 +95,7 @@ async def test_dead_air_follows_a_slow_provider_and_a_missing_answer():
     async with Call(Mute) as call:
         call.faults.delay("llm.request", 4)
         await call.say("Hello.", "Good day.")
-        assert await call.say("Hm.") == ""
+        assert await call.say("Hm.", expect_reply=False) == ""
     assert call.dead_air == [pytest.approx(4.6, abs=0.4), math.inf]
 
 

@@ -9,7 +9,7 @@ from livekit.agents import AgentSession, function_tool, inference, llm, stt, tts
 from livekit.plugins.faults import Call, ToolCall
 from livekit.plugins.faults.driver import network
 
-from driver.apps import CHARGE, Teller, serve, session_of
+from driver.apps import CHARGE, KeyedRealtime, Teller, serve, session_of
 
 pytestmark = pytest.mark.asyncio
 
@@ -27,13 +27,6 @@ class KeyedLLM(llm.LLM):
 
     def update_options(self, **_):
         raise ValueError("no network")
-
-
-class KeyedRealtime(llm.RealtimeModel):
-    def __init__(self):
-        raise ValueError("no key")
-
-    session = aclose = None
 
 
 def imported_late():

@@ -49,7 +49,7 @@ async def test_each_harm_is_reported_with_its_moments():
                 self.music.cancel()
 
     async def order(call):
-        await call.say("Order.", ToolCall("order"))
+        await call.say("Order.", ToolCall("order"), expect_reply=False)
 
     def check(call):
         assert call.history.messages(), "an empty history"

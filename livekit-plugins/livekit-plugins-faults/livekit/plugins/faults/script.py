@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from livekit.agents import APIConnectionError
+from livekit.agents import APIConnectionError, APITimeoutError
 
 
 @dataclass
@@ -18,6 +18,7 @@ class _Fault:
     times: int | None
     error: BaseException | None = None
     action: Callable[[], Awaitable[object]] | None = None
+    on_strike: Callable[[], None] | None = None
     lifted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -73,11 +74,22 @@ class Faults:
             for fault in self._script.pop(name, ()):
                 fault.lifted.set()
 
-    async def at(self, point: str) -> None:
-        """Visit `point`. Await this in your own tools and hooks to make them scriptable."""
+    async def at(self, point: str, *, timeout: float | None = None) -> None:
+        """Visit `point`. Await this in your own tools and hooks to make them scriptable.
+
+        A wait there of more than `timeout` seconds raises `APITimeoutError`.
+        """
         fault = self._visit(point)
         if fault is None:
             return
+        if timeout is not None and fault.kind != "swallow":
+            try:
+                return await asyncio.wait_for(self._endure(fault), timeout)
+            except asyncio.TimeoutError:
+                raise APITimeoutError(f"scripted wait at {point} timed out") from None
+        await self._endure(fault)
+
+    async def _endure(self, fault: _Fault) -> None:
         if fault.action is not None:
             await fault.action()
             return
@@ -117,6 +129,18 @@ class Faults:
             self._unvisited.add(point)
         self._script.setdefault(point, []).append(fault)
 
+    def _outage(
+        self,
+        points: Iterable[str],
+        kind: Literal["hang", "fail"],
+        times: int | None,
+        on_strike: Callable[[], None] | None = None,
+    ) -> None:
+        """One fault for all of `points`, which need not be visited. `times` is their total."""
+        fault = _Fault(kind, times, on_strike=on_strike)
+        for point in points:
+            self._script.setdefault(point, []).append(fault)
+
     def _visit(self, point: str) -> _Fault | None:
         self._visits[point] += 1
         self._visited.set()
@@ -127,6 +151,8 @@ class Faults:
             return None
         if fault.times is not None:
             fault.times -= 1
+        if fault.on_strike is not None:
+            fault.on_strike()
         if fault.kind == "fail":
             raise fault.error or APIConnectionError(f"scripted failure at {point}")
         return fault

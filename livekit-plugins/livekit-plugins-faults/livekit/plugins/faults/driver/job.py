@@ -57,7 +57,9 @@ class Job:
         self._messages = utils.aio.Chan[Any]()
         self._variables: dict[contextvars.ContextVar[Any], object] = {}
 
-    def start(self, patches: Patches, token: str, metadata: str) -> asyncio.Task[None]:
+    def start(
+        self, patches: Patches, token: str, metadata: str, room_metadata: str
+    ) -> asyncio.Task[None]:
         """The task ends where a job's process would exit."""
         server = self._server
         patches.wrap(JobContext, "add_shutdown_callback", self._add_shutdown_callback)
@@ -73,7 +75,7 @@ class Job:
             accept_arguments=job.JobAcceptArguments(name="", identity="agent", metadata=""),
             job=agent.Job(
                 id=utils.shortuuid("AJ_"),
-                room=models.Room(name=ROOM, sid=f"RM_{ROOM}"),
+                room=models.Room(name=ROOM, sid=f"RM_{ROOM}", metadata=room_metadata),
                 agent_name=server._agent_name,
                 metadata=metadata,
             ),

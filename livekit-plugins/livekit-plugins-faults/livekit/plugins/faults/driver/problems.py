@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["script", "lost", "leaked", "error", "slow"]
+Kind = Literal["script", "lost", "leaked", "error", "slow", "unanswered", "dead air"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}"
+
+
+class CallIsOver(AssertionError):
+    """The script has a turn for someone who has nobody left to talk to."""
 
 
 def choices(wanted: str, known: Iterable[str]) -> str:

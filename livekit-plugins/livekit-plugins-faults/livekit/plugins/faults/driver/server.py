@@ -1,4 +1,4 @@
-"""Stands in for the LiveKit server: its rooms, their participants and its API."""
+"""Stands in for the LiveKit server: its rooms and their participants."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import asyncio
 import copy
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 from livekit import api, rtc
 from livekit.agents import AgentSession, BackgroundAudioPlayer, room_io
 from livekit.agents.voice.background_audio import PlayHandle
-from livekit.api.twirp_client import TwirpClient
 from livekit.rtc._proto import participant_pb2
 
 from ..script import Faults
+from .ear import now
 from .line import Line
 from .patches import Patches
 
@@ -33,9 +33,10 @@ _CONNECTED = rtc.ConnectionState.CONN_CONNECTED
 _DISCONNECTED = rtc.ConnectionState.CONN_DISCONNECTED
 
 NewLine = Callable[[AgentSession[Any], Callable[[], list[str]]], Line]
+Ending = Literal["caller hung up", "transferred", "room deleted", "removed", "not answered"]
 
 
-class _Participant(rtc.RemoteParticipant):
+class Participant(rtc.RemoteParticipant):
     def __init__(self, identity: str, attributes: Mapping[str, str], *, sip: bool) -> None:
         kinds = rtc.ParticipantKind
         self._track_publications = {}
@@ -46,17 +47,24 @@ class _Participant(rtc.RemoteParticipant):
             kind=kinds.PARTICIPANT_KIND_SIP if sip else kinds.PARTICIPANT_KIND_STANDARD,
             state=rtc.ParticipantState.PARTICIPANT_STATE_ACTIVE,
         )
+        self.is_ringing = False
 
 
 class Server:
     def __init__(self, faults: Faults, new_line: NewLine, on_leave: Callable[[str], None]) -> None:
         self.caller: str | None = None
         """The caller's identity. On an outbound call, that of the first to be dialled."""
-        self.requests: list[Any] = []
+        self.ending: Ending | None = None
+        """The first thing that ended the caller's call."""
+        self.released_at: float | None = None
+        """When something other than the caller did."""
+        self.picked_up: asyncio.Future[None] | None = None
+        """On an outbound call, done once the caller's phone has stopped ringing."""
+        self.metadata: dict[str, str] = {}
+        """By room."""
         self._faults, self._new_line, self._on_leave = faults, new_line, on_leave
-        self._people: dict[str, dict[str, _Participant]] = {}
+        self._people: dict[str, dict[str, Participant]] = {}
         self._connections: list[rtc.Room] = []
-        self._caller_declines = False
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
@@ -64,12 +72,17 @@ class Server:
         patches.wrap(rtc.Room, "connect", self._connect)
         patches.wrap(rtc.Room, "disconnect", self._disconnect)
         patches.wrap(room_io.RoomIO, "start", self._start_room_io)
-        patches.wrap(TwirpClient, "request", self._request)
         # It feeds a native track at the real pace, and no test listens to it.
         patches.assign(BackgroundAudioPlayer, "__init__", lambda *_, **__: None)
         patches.assign(BackgroundAudioPlayer, "start", mock.AsyncMock())
         patches.assign(BackgroundAudioPlayer, "aclose", mock.AsyncMock())
         patches.assign(BackgroundAudioPlayer, "play", _played)
+
+    def expect_to_dial(self, patches: Patches) -> None:
+        """Upstream holds its audio and its away timer until the caller has subscribed."""
+        self.picked_up = asyncio.get_running_loop().create_future()
+        subscribed = property(lambda io: self.picked_up if self._is_callers(io.room) else None)
+        patches.assign(room_io.RoomIO, "subscribed_fut", subscribed)
 
     @property
     def open_rooms(self) -> list[str]:
@@ -82,23 +95,46 @@ class Server:
     def admit_caller(self, attributes: Mapping[str, str]) -> None:
         self.caller = CALLER
         sip = any(name.startswith("sip.") for name in attributes)
-        self._join(ROOM, _Participant(CALLER, attributes, sip=sip))
+        self.join(ROOM, Participant(CALLER, attributes, sip=sip))
 
     def drop_caller(self) -> None:
-        self._caller_declines = True
+        self.ending = self.ending or "caller hung up"
         if self.caller is not None:
             self.remove(self.caller)
+        self.stop_ringing()
+
+    def note_release(self, room: str, identity: str | None, ending: Ending) -> None:
+        """`identity` is about to lose its call. With None, all in the room are."""
+        is_caller = self.caller is not None and identity in (None, self.caller)
+        if self.ending is None and is_caller and self.find(room, self.caller or ""):
+            self.ending, self.released_at = ending, now()
+
+    def stop_ringing(self) -> None:
+        if self.picked_up is not None and not self.picked_up.done():
+            self.picked_up.set_result(None)
+
+    def find(self, room: str, identity: str) -> Participant | None:
+        return self._people.get(room, {}).get(identity)
+
+    def emit(self, name: str, event: Any, *args: object) -> None:
+        for room in self._connected_to(name):
+            room.emit(event, *args)
+
+    def set_metadata(self, name: str, metadata: str) -> None:
+        old, self.metadata[name] = self.metadata.get(name, ""), metadata
+        for room in self._connected_to(name):
+            room._info.metadata = metadata
+        self.emit(name, "room_metadata_changed", old, metadata)
 
     def remove(
         self, identity: str, reason: int = rtc.DisconnectReason.CLIENT_INITIATED
-    ) -> _Participant | None:
+    ) -> Participant | None:
         for name, people in self._people.items():
             if identity in people:
                 self._on_leave(identity)
                 person = people.pop(identity)
                 person._info.disconnect_reason = reason  # type: ignore[assignment]
-                for room in self._connected_to(name):
-                    room.emit("participant_disconnected", person)
+                self.emit(name, "participant_disconnected", person)
                 return person
         return None
 
@@ -111,11 +147,13 @@ class Server:
     def _connected_to(self, name: str) -> list[rtc.Room]:
         return [room for room in self._connections if room.name == name]
 
-    def _join(self, name: str, person: _Participant) -> None:
+    def _is_callers(self, room: rtc.Room) -> bool:
+        return room not in self._connections or room.name == ROOM
+
+    def join(self, name: str, person: Participant) -> None:
         self._people.setdefault(name, {})[person.identity] = person
-        for room in self._connected_to(name):
-            room.emit("participant_connected", person)
-            room.emit("participant_active", person)
+        self.emit(name, "participant_connected", person)
+        self.emit(name, "participant_active", person)
 
     def _cut(self, room: rtc.Room, reason: int) -> None:
         self._connections.remove(room)
@@ -131,6 +169,7 @@ class Server:
         claims = api.TokenVerifier().verify(token, verify_signature=False)
         name = claims.video.room if claims.video else ROOM
         room._info.name, room._info.sid = name, f"RM_{name}"
+        room._info.metadata = self.metadata.get(name, "")
         room._local_participant = _local_participant(claims.identity)
         room._remote_participants = self._people.setdefault(name, {})
         room._connection_state = _CONNECTED
@@ -147,7 +186,8 @@ class Server:
     def _start_room_io(self, original: Callable[..., Any], io: Any, **kwargs: Any) -> Any:
         """The room's own handling of participants stays. Its tracks give way to a line."""
         options = io._options = copy.copy(io._options)
-        line = self._new_line(io._agent_session, lambda: list(io._room.remote_participants))
+        line = self._new_line(io._agent_session, lambda: _listeners_in(io._room))
+        line.speaker.subscribed = self.picked_up if self._is_callers(io._room) else None
         line.attach(
             audio_input=options.audio_input is not False,
             audio_output=options.audio_output is not False,
@@ -156,49 +196,9 @@ class Server:
         options.video_input = options.text_output = False
         return original(io, **kwargs)
 
-    async def _request(
-        self,
-        _: object,
-        client: TwirpClient,
-        service: str,
-        method: str,
-        data: Any,
-        headers: object,
-        response_class: Callable[..., Any],
-        **options: Any,
-    ) -> Any:
-        self.requests.append(data)
-        await self._faults.at(f"api.{method}")
-        await asyncio.sleep(0.05)
-        # A room's events come after the answer, as they do from a server.
-        asyncio.get_running_loop().call_later(0.001, self._carry_out, method, data)
-        if method != "CreateSIPParticipant":
-            return response_class()
-        self._dial(data)
-        return response_class(
-            participant_identity=data.participant_identity, room_name=data.room_name
-        )
 
-    def _dial(self, request: api.CreateSIPParticipantRequest) -> None:
-        identity = request.participant_identity or f"sip_{request.sip_call_to}"
-        if self.caller is None and request.room_name == ROOM:
-            self.caller = identity
-            if self._caller_declines:
-                return
-        attributes = {"sip.phoneNumber": request.sip_call_to, "sip.callStatus": "active"}
-        self._join(request.room_name, _Participant(identity, attributes, sip=True))
-
-    def _carry_out(self, method: str, request: Any) -> None:
-        if method == "DeleteRoom":
-            self.close_room(request.room)
-        elif method == "RemoveParticipant":
-            self.remove(request.identity, rtc.DisconnectReason.PARTICIPANT_REMOVED)
-        elif method == "TransferSIPParticipant":
-            self.remove(request.participant_identity)
-        elif method == "MoveParticipant":
-            person = self.remove(request.identity, rtc.DisconnectReason.MIGRATION)
-            if person is not None:
-                self._join(request.destination_room, person)
+def _listeners_in(room: Any) -> list[str]:
+    return [name for name, person in room.remote_participants.items() if not person.is_ringing]
 
 
 def _local_participant(identity: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -14,7 +15,10 @@ from ..llm import DEFAULT_REPLY
 from ..script import Faults
 from ..session import session_options
 from . import aftermath, network
+from .api import Api, Phone
+from .breakage import Breakage
 from .clock import PATIENCE, Clock
+from .ear import Ear
 from .job import Entrypoint, Job, server_of
 from .line import Line
 from .model import Model
@@ -44,7 +48,10 @@ class Options:
     timeout: float = 120.0
     metadata: str = ""
     caller_attributes: Mapping[str, str] = field(default_factory=dict)
-    outbound: bool = False
+    room_metadata: str = ""
+    phone: Phone | None = None
+    """The caller's, on an outbound call."""
+    max_dead_air: float | None = None
     session_options: Mapping[str, Any] = field(default_factory=dict)
     keep: Sequence[type] = ()
     allow: Sequence[str] = ()
@@ -60,18 +67,23 @@ class Stage:
         self.app, self.options, self.faults = app, options, faults
         self.problems = Problems(options.allow)
         self.moments = Moments()
-        self.model = Model(self.stock_reply, self.problems.add)
+        self.model = Model(self.stock_reply, self.note_mistake)
+        self.stand_ins = StandIns(faults, self.model, options.keep, self._note_failure)
         self.watch = Watch(self.moments, self.problems.add, self._is_ending)
         self.lines: list[Line] = []
         self.callers_line: Line | None = None
-        self.heard: dict[str, list[str]] = {}
+        self.ears: dict[str, Ear] = defaultdict(Ear)
         self.hang_up_cues: list[Cue] = []
+        self.breakages: list[Breakage] = []
         self.on_hang_up: list[Callable[[], object]] = []
         self.hanging_up = False
         self.server: Server | None = None
+        self.api: Api | None = None
         self.job: Job | None = None
         if (agent_server := server_of(app)) is not None:
             self.server = Server(faults, self._new_line, self._note_leaving)
+            self.server.metadata[ROOM] = options.room_metadata
+            self.api = Api(self.server, faults, self.moments, options.phone)
             self.job = Job(agent_server, self.watch)
         self._patches = Patches()
         self._clock: Clock | None = None
@@ -87,6 +99,19 @@ class Stage:
     @property
     def caller(self) -> str:
         return (self.server and self.server.caller) or CALLER
+
+    @property
+    def callers_ear(self) -> Ear:
+        return self.ears[self.caller]
+
+    @property
+    def released_at(self) -> float | None:
+        """When the call ended, if it was not the caller who ended it."""
+        return self.server.released_at if self.server else None
+
+    def note_mistake(self, problem: Problem) -> None:
+        """The conversation has not gone as scripted."""
+        self.problems.add(problem)
 
     def notes(self) -> Iterator[str]:
         for wait in self._clock.skipped if self._clock else ():
@@ -117,16 +142,20 @@ class Stage:
             on_error.pop_all()
 
     def _start_application(self, patches: Patches) -> asyncio.Task[None]:
-        stand_ins = StandIns(self.faults, self.model, self.options.keep)
-        if self.server is None or self.job is None:
+        stand_ins = self.stand_ins
+        if self.server is None or self.api is None or self.job is None:
             session, agent = self._build_session(stand_ins, patches)
             self._new_line(session, lambda: [CALLER] if self._ending is None else []).attach()
             return asyncio.create_task(session.start(agent))
         stand_ins.install(patches)
         self.server.install(patches)
-        if not self.options.outbound:
-            self.server.admit_caller(self.options.caller_attributes)
-        return self.job.start(patches, self.server.token(), self.options.metadata)
+        self.api.install(patches)
+        options = self.options
+        if options.phone is None:
+            self.server.admit_caller(options.caller_attributes)
+        else:
+            self.server.expect_to_dial(patches)
+        return self.job.start(patches, self.server.token(), options.metadata, options.room_metadata)
 
     def _build_session(
         self, stand_ins: StandIns, patches: Patches
@@ -136,7 +165,9 @@ class Stage:
         stand_ins.adopt_models_of(agent)  # first, so that its own are "llm" and "tts", not "llm2"
         bases = {"stt": stt.STT, "llm": llm.LLM, "tts": tts.TTS}
         models = {name: stand_ins.make(base) for name, base in bases.items() if name not in given}
-        return AgentSession(**session_options(self.faults, (), {**models, **given})), agent
+        handling = {"preemptive_generation": {}, **given.get("turn_handling", {})}  # upstream's
+        options = session_options(self.faults, (), {**models, **given, "turn_handling": handling})
+        return AgentSession(**options), agent
 
     def _make_agent(self) -> Agent:
         source: Any = self.app
@@ -147,7 +178,7 @@ class Stage:
 
     def _new_line(self, session: AgentSession[Any], listeners: Callable[[], list[str]]) -> Line:
         suffix = str(len(self.lines) + 1) if self.lines else ""
-        self.lines.append(line := Line(session, self.faults, suffix, listeners, self.heard))
+        self.lines.append(line := Line(session, self.faults, suffix, listeners, self.ears))
         context, room_io = self.job.context if self.job else None, session._room_io
         if context is None or room_io is None or room_io.room is context.room:
             self.callers_line = line
@@ -160,20 +191,39 @@ class Stage:
         session.on("conversation_item_added", on_item)
         return line
 
+    def _note_failure(self) -> None:
+        if self.callers_line is not None:
+            self.callers_line.note_failure()
+
     def _note_leaving(self, identity: str) -> None:
         for line in self.lines:
             line.note_leaving(identity)
 
-    async def wait_for_greeting(self) -> None:
-        main = self._main
+    async def wait_for_greeting(self, is_awaited: Callable[[], bool]) -> None:
+        main, ringing = self._main, self.server.picked_up if self.server else None
         assert main is not None
-        await self.settle(lambda: not main.done() and not (self.job and self.callers_line))
-        if self.callers_line is None and not self.hanging_up and not any(self.start_failure()):
+
+        def is_starting() -> bool:
+            if main.done():
+                return False
+            if ringing is not None and not ringing.done() and self._may_yet_be_answered():
+                return True
+            return not (self.job and self.callers_line) and self.released_at is None
+
+        await self.settle(lambda: is_starting() or is_awaited())
+        is_over = self.hanging_up or (self.server and self.server.ending == "not answered")
+        if self.callers_line is None and not is_over and not any(self.start_failure()):
             stuck = [f"; {w.name} was waiting{w.at}" for w in self.watch.works if w.is_running]
             why = "".join(stuck) or "; does the entrypoint pass room=ctx.room to session.start()?"
             self.problems.add(Problem("script", f"no session began in the caller's room{why}"))
         if self.job is not None:
             self.job.lend_context(self._patches)
+
+    def _may_yet_be_answered(self) -> bool:
+        assert self.api is not None
+        return self.api.is_dialling or any(
+            work.kind == "entrypoint" and work.is_running for work in self.watch.works
+        )
 
     def start_failure(self) -> Iterator[Problem]:
         main = self._main
@@ -228,7 +278,7 @@ class Stage:
         work = next((work for work in self.watch.works[::-1] if name in work.moments), None)
         if work is not None and (error := work.failure) is not None:
             self._note_early_error(work, error)
-        self.model.unasked.clear()  # or a request in `on_session_end` would get the next one
+        self.model.drop_unasked()  # or a request in `on_session_end` would get the next one
         self._begin_ending()
 
     def _note_early_error(self, work: Work, error: BaseException) -> None:
@@ -316,6 +366,10 @@ class Stage:
         self.problems.add(
             *self._missed(self.hang_up_cues), *aftermath.unvisited_points(self.faults)
         )
+        self.note_unused_breakages()
+
+    def note_unused_breakages(self) -> None:
+        self.problems.add(*filter(None, (breakage.problem() for breakage in self.breakages)))
 
     def _missed(self, cues: Sequence[Cue]) -> list[Problem]:
         return [Problem("script", self.moments.missed(cue.moment)) for cue in cues if not cue.came]

@@ -3,82 +3,38 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from abc import ABC
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from livekit import rtc
 from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm, stt, tts, vad
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ..audio import speech
-from ..llm import LLM, LLMStream, ToolCall
+from ..llm import LLM
 from ..realtime import RealtimeModel
 from ..script import Faults
 from ..stt import STT
 from ..tts import TTS
 from ..vad import VAD
+from .constructors import check_arguments, run_offline
 from .model import Model
 from .patches import Patches
+from .scripted import (
+    ScriptedLLM,
+    ScriptedRealtimeModel,
+    ScriptedSTT,
+    ScriptedTTS,
+    ScriptedVAD,
+    StandIn,
+)
+from .wire import Wire
 
 _MODELS = ("stt", "vad", "llm", "tts")
 _ADAPTERS = ("fallback_adapter", "stream_adapter", "multi_speaker_adapter", "duplex_adapter")
 
 
-class _StandIn:
-    kind: str
-    _replaces: type = object
-    _script: Model
-
-    def __getattr__(self, name: str) -> Any:
-        """A method that only the real class has, such as `update_options`, does nothing."""
-        method = None if name.startswith("_") else getattr(self._replaces, name, None)
-        if not inspect.isfunction(method):
-            raise AttributeError(f"the stand-in for {self._replaces.__name__} has no {name!r}")
-        return _do_nothing_async if inspect.iscoroutinefunction(method) else _do_nothing
-
-    async def _answer(
-        self, chat_ctx: llm.ChatContext, tools: Sequence[llm.Tool]
-    ) -> Sequence[str | ToolCall]:
-        return await self._script.answer(chat_ctx, tools)
-
-
-class ScriptedLLM(_StandIn, LLM):
-    kind = "llm"
-
-    def chat(self, **request: Any) -> LLMStream:
-        stream, caller = super().chat(**request), sys._getframe(1)
-        if not caller.f_globals["__name__"].startswith("livekit"):
-            place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-            self._script.opened_by_application.append((stream, place))
-        return stream
-
-
-class ScriptedRealtimeModel(_StandIn, RealtimeModel):
-    kind = "realtime"
-
-
-class ScriptedSTT(_StandIn, STT):
-    kind = "stt"
-
-
-class ScriptedVAD(_StandIn, VAD):
-    kind = "vad"
-
-
-class ScriptedTTS(_StandIn, TTS):
-    kind = "tts"
-
-    def _sound(self, word: str) -> rtc.AudioFrame:
-        """The samples spell the word, so the caller's speaker can tell what really played."""
-        spelt = (self.sample_rate, self.num_channels) == (24000, 1)
-        return speech(word) if spelt else super()._sound(word)
-
-
-_STAND_INS: dict[type, type[_StandIn]] = {
+_STAND_INS: dict[type, type[StandIn]] = {
     llm.LLM: ScriptedLLM,
     llm.RealtimeModel: ScriptedRealtimeModel,
     stt.STT: ScriptedSTT,
@@ -90,12 +46,23 @@ if duplex_model := getattr(llm, "DuplexModel", None):
 
 
 class StandIns:
-    def __init__(self, faults: Faults, model: Model, keep: Sequence[type]) -> None:
+    def __init__(
+        self, faults: Faults, model: Model, keep: Sequence[type], on_failure: Callable[[], None]
+    ) -> None:
+        self.by_name: dict[str, Any] = {}
         self._faults, self._model, self._keep = faults, model, tuple(keep)
-        self._counts: Counter[str] = Counter()
+        self._on_failure = on_failure
+        self._is_building = False
+        self._on_new: list[Callable[[Any], None]] = []
 
     def make(self, base: type) -> Any:
-        return self._become(object.__new__(_STAND_INS[base]), base)
+        return self._become(object.__new__(_STAND_INS[base]), base, __name__)
+
+    def for_each(self, action: Callable[[Any], None]) -> None:
+        """Those that there are, and those to come."""
+        self._on_new.append(action)
+        for provider in list(self.by_name.values()):
+            action(provider)
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
@@ -137,33 +104,56 @@ class StandIns:
             return
 
         def init(original: Callable[..., None], provider: Any, /, *args: Any, **kw: Any) -> None:
-            if self._is_replaced(type(provider)):
-                self._become(provider, type(provider))
-            else:  # a class that is kept has called its parent's
-                original(provider, *args, **kw)
+            real = type(provider)
+            if self._is_building or not self._is_replaced(real):  # a parent's constructor
+                return original(provider, *args, **kw)
+            is_built, _ = self._build(real, original, (provider, *args), kw)
+            self._become(provider, real, _module_for(real, is_built=is_built))
 
-        def build(*_: Any, **__: Any) -> Any:
-            return self._become(object.__new__(_stand_in_for(cls)), cls)
+        def factory(original: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+            if self._is_building:
+                return original(*args, **kw)
+            is_built, provider = self._build(cls, original, args, kw)
+            real = type(provider) if is_built else cls
+            provider = provider if is_built else object.__new__(_stand_in_for(cls))
+            return self._become(provider, real, _module_for(real, is_built=is_built))
 
         self._patches.wrap(cls, "__init__", init)
         for name, member in list(vars(cls).items()):
             # Such as `with_azure`, which wants its key before it calls the constructor.
             is_factory = name == "load" or name.startswith("with_")
             if is_factory and isinstance(member, (staticmethod, classmethod)):
-                self._patches.assign(cls, name, staticmethod(build))
+                replacement = functools.partial(factory, getattr(cls, name))
+                self._patches.assign(cls, name, staticmethod(replacement))
 
-    def _become(self, provider: Any, replaces: type, **options: Any) -> Any:
+    def _build(
+        self, cls: type, function: Callable[..., Any], args: Sequence[object], kw: dict[str, Any]
+    ) -> tuple[bool, Any]:
+        check_arguments(function, args, kw)
+        if not issubclass(cls, (llm.LLM, stt.STT, tts.TTS)):
+            return False, None
+        self._is_building = True
+        try:
+            return run_offline(cls, function, args, kw)
+        finally:
+            self._is_building = False
+
+    def _become(self, provider: Any, replaces: type, module: str, **options: Any) -> Any:
         """In place, so that whatever holds the provider now holds the stand-in."""
         stand_in: Any = _stand_in_for(replaces)
+        model_name = _model_name_of(provider)
         try:
-            provider.__class__ = stand_in
+            provider.__class__ = _in_module(module, stand_in)
         except TypeError:
-            provider.__class__ = _laid_out_on_abc(stand_in)
-        self._counts[stand_in.kind] += 1
-        count = self._counts[stand_in.kind]
+            provider.__class__ = _in_module(module, _Layout, stand_in)
+        count = 1 + sum(other.kind == stand_in.kind for other in self.by_name.values())
         name = stand_in.kind + (str(count) if count > 1 else "")
-        provider.__init__(self._faults, name=name, **options)
-        provider._replaces, provider._script = replaces, self._model
+        provider.__init__(Wire(self._faults, stand_in.kind), name=name, **options)
+        provider._replaces, provider._model_name = replaces, model_name
+        provider._script, provider._on_failure = self._model, self._on_failure
+        self.by_name[name] = provider
+        for action in self._on_new:
+            action(provider)
         return provider
 
     def _adopt(self, provider: Any) -> None:
@@ -174,14 +164,14 @@ class StandIns:
                 for inner in held if isinstance(held, (list, tuple)) else [held]:
                     self._adopt(inner)
             return
-        is_stale = isinstance(provider, _StandIn) and provider._script is not self._model
+        is_stale = isinstance(provider, StandIn) and provider._script is not self._model
         if not is_stale and not self._is_replaced(cls):
             return
         state, options = dict(vars(provider)), {}
         if isinstance(provider, tts.TTS):  # an adapter has noted them
             options = {"sample_rate": provider.sample_rate, "num_channels": provider.num_channels}
         self._patches.callback(_restore, provider, cls, state)
-        self._become(provider, provider._replaces if is_stale else cls, **options)
+        self._become(provider, provider._replaces if is_stale else cls, cls.__module__, **options)
         if "_events" in state:
             provider._events = state["_events"]  # its listeners
 
@@ -196,7 +186,6 @@ class StandIns:
             session._turn_detection = session._opts.turn_handling["turn_detection"] = "vad"
         session._interruption_detection = "vad"
         session._opts.interruption["resume_false_interruption"] = False
-        session._opts.preemptive_generation["enabled"] = False  # it would use up replies
 
     def _new_activity(
         self, original: Callable[..., None], activity: Any, agent: Any, *args: Any, **kwargs: Any
@@ -207,21 +196,36 @@ class StandIns:
             self._patches.assign(agent, "_vad", NOT_GIVEN)
         if agent._turn_detection not in (NOT_GIVEN, "manual"):
             self._patches.assign(agent, "_turn_detection", "vad")
-        handling = getattr(agent, "_turn_handling", {})
-        if "preemptive_generation" in handling:
-            off = {"preemptive_generation": {"enabled": False}}
-            self._patches.assign(agent, "_turn_handling", handling | off)
         original(activity, agent, *args, **kwargs)
 
 
-def _stand_in_for(cls: type) -> type[_StandIn]:
+def _stand_in_for(cls: type) -> type[StandIn]:
     return next(stand_in for base, stand_in in _STAND_INS.items() if issubclass(cls, base))
 
 
-@functools.cache
-def _laid_out_on_abc(stand_in: type) -> type:
+class _Layout(ABC):  # noqa: B024
     """Python changes an object's class only to one whose first bases are laid out alike."""
-    return type(stand_in.__name__, (type("_Layout", (ABC,), {}), stand_in), {})
+
+
+@functools.cache
+def _in_module(module: str, *bases: type) -> type:
+    return type(bases[-1].__name__, bases, {"__module__": module})
+
+
+def _module_for(real: type, *, is_built: bool) -> str:
+    """A provider is known to be repeatable by its class's module and its settings.
+
+    A stand-in that has the real one's settings has its module too, and so gets the same verdict.
+    Any other is unknown, and is never asked twice.
+    """
+    return real.__module__ if is_built else f"stand_in.{real.__module__}"
+
+
+def _model_name_of(provider: Any) -> str:
+    try:
+        return str(provider.model)
+    except Exception:  # its constructor has not run
+        return "unknown"
 
 
 def _is_adapter(cls: type) -> bool:
@@ -243,8 +247,4 @@ def _restore(provider: Any, cls: type, state: dict[str, Any]) -> None:
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
-async def _do_nothing_async(*_: Any, **__: Any) -> None:
     return None

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
-from .problems import Problem
+from .problems import CallIsOver, Problem
 from .stage import Stage
 from .work import Work
 
@@ -20,10 +20,14 @@ Step = Callable[["Call"], object]
 END = "the end of the script"
 
 
-class _Replay(Stage):
-    """Its script has been seen to work, and is cut short. Its first cue is the sweep's."""
+class Replay(Stage):
+    """Its script has been seen to work."""
 
     fails_early = False
+
+
+class _CutShort(Replay):
+    """Its first cue is the sweep's."""
 
     def note_unused_script(self) -> None:
         self.problems.add(*self._missed(self.hang_up_cues[:1]))
@@ -36,28 +40,36 @@ async def sweep(
     new_call: Callable[[type[Stage]], Call], script: Script, before: Step | None, check: Step | None
 ) -> dict[str, Call]:
     __tracebackhide__ = True
-    whole = new_call(Stage)
-    await _take(before, whole)
-    await _hold(whole, script)
-    if whole._stage.problems.unallowed("script"):
-        whole._raise_if_any()
-    await _check(check, whole)
+    whole = await hold_whole(new_call, script, before)
+    await run_check(check, whole)
 
     calls = {}
     for moment in whole.moments:
-        call = calls[moment] = new_call(_Replay)
+        call = calls[moment] = new_call(_CutShort)
         call.hang_up_at(moment)
-        await _take(before, call)
-        await _hold(call, script)
+        await take(before, call)
+        await hold(call, script)
         call._stage.problems.add(*_lost_words(call, whole))
-        await _check(check, call)
+        await run_check(check, call)
     calls[END] = whole
     if lines := list(_describe(calls)):
         raise AssertionError("\n".join(lines))
     return calls
 
 
-async def _hold(call: Call, script: Script) -> None:
+async def hold_whole(
+    new_call: Callable[[type[Stage]], Call], script: Script, before: Step | None
+) -> Call:
+    __tracebackhide__ = True
+    whole = new_call(Stage)
+    await take(before, whole)
+    await hold(whole, script)
+    if whole._stage.problems.unallowed("script"):
+        whole._raise_if_any()
+    return whole
+
+
+async def hold(call: Call, script: Script) -> None:
     __tracebackhide__ = True
     stage = call._stage
 
@@ -69,29 +81,30 @@ async def _hold(call: Call, script: Script) -> None:
     task = asyncio.create_task(play())
     stage.add_own_task(task)
     try:
-        if isinstance(stage, _Replay):
+        if isinstance(stage, _CutShort):
             stage.on_hang_up.append(task.cancel)
             if stage.hanging_up:
                 task.cancel()
         await asyncio.wait([task])
         if not task.cancelled() and (error := task.exception()) is not None:
-            if not isinstance(stage, _Replay):
+            if not isinstance(stage, Replay):
                 raise error
-            stage.problems.add(Problem("script", f"this time, the script raised {error!r}"))
+            if isinstance(stage, _CutShort) or not isinstance(error, CallIsOver):
+                stage.problems.add(Problem("script", f"this time, the script raised {error!r}"))
     finally:
         task.cancel()
         await stage.stop()
     stage.note_unused_script()
 
 
-async def _take(step: Step | None, call: Call) -> None:
+async def take(step: Step | None, call: Call) -> None:
     if step is not None and inspect.isawaitable(result := step(call)):
         await result
 
 
-async def _check(check: Step | None, call: Call) -> None:
+async def run_check(check: Step | None, call: Call) -> None:
     try:
-        await _take(check, call)
+        await take(check, call)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         text = f"the check failed: {type(error).__name__}: {first_line}"

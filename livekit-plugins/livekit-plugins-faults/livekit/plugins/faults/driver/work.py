@@ -16,6 +16,7 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit_hardened import Location
 
 from .. import script
+from .api import Refusal
 from .moments import Moments
 from .patches import Patches
 from .problems import Problem
@@ -251,7 +252,7 @@ def _is_scripted(error: BaseException | None) -> bool:
     """It is, or follows from, a failure that the test asked for."""
     while error is not None:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if frames and frames[-1].f_globals is vars(script):
+        if isinstance(error, Refusal) or (frames and frames[-1].f_globals is vars(script)):
             return True
         error = error.__cause__ or error.__context__
     return False
