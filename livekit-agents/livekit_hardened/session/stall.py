@@ -9,6 +9,7 @@ Cause = Literal[
     "tool",
     "hook",
     "node",
+    "stt",
     "llm",
     "tts",
     "realtime",
