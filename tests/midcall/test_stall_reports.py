@@ -17,8 +17,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from livekit_hardened import on_stall
-from livekit_hardened.fixes.stall_watch import causes
 from livekit_hardened.runtime import metrics
+from livekit_hardened.session.silence import causes
 from midcall.stall_rig import Clerk, Line, recorded, words
 from support import ROOT, events, our_logs, python, settle
 
@@ -228,7 +228,7 @@ async def test_a_text_session_records_nothing(faults, dead_air):
 
 def our_timers():
     timers = [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()]
-    return [timer for timer in timers if "StallClock" in repr(timer)]
+    return [timer for timer in timers if "Clock._on_timer" in repr(timer)]
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ async def test_the_watch_does_nothing_for_each_frame(faults):
         calls = []
 
         def count(frame, event, _):
-            if event == "call" and "/midcall/stall_" in frame.f_code.co_filename:
+            if event == "call" and "/session/silence/" in frame.f_code.co_filename:
                 calls.append(frame.f_code.co_name)
 
         sys.setprofile(count)

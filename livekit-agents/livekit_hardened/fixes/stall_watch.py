@@ -1,27 +1,40 @@
-"""Tells the operator and the application of a stall."""
+"""Defect: a tool, hook, provider or output that hangs leaves the caller in silence, and neither
+the operator nor the application is told.
+
+Guarantee: one warning, span and `Stall` that name the cause, as docs/stalls.md describes, and each
+turn's dead air in a histogram. It only watches. Affects: every supported release.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from livekit.agents import AgentSession
 from livekit.agents.telemetry import tracer
 from opentelemetry import trace
 
-from ...aio.waiting import Task
-from ...runtime import metrics
-from ...runtime.logs import guard, logger
-from ...session.stall import Stall
-from ...session.state import state_of
+from ..aio.waiting import Task
+from ..patching import Patch
+from ..runtime import metrics
+from ..runtime.logs import guard, logger
+from ..session import lifecycle, silence
+from ..session.call import Call
+from ..session.stall import Stall
+from ..session.state import state_of
 
 _running: set[Task] = set()
 """Async callbacks, which the loop holds only weakly. They are the application's: none is ended."""
 
 
-def report(session: AgentSession[Any], stall: Stall) -> None:
+def _watch(call: Call) -> None:
+    silence.start(call).on_stall = partial(_report, call.session)
+
+
+def _report(session: AgentSession[Any], stall: Stall) -> None:
     logger.warning("%s", stall, extra={"cause": stall.cause})
     metrics.STALLS.record(cause=stall.cause)
     with guard("tracing a stall"):
@@ -61,3 +74,8 @@ def _note_end(task: Task) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         logger.error("an on_stall callback raised", exc_info=error)
+
+
+def plan(patch: Patch) -> None:
+    patch.include(silence.plan)
+    lifecycle.on_start(patch, _watch)

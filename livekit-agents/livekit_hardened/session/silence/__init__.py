@@ -1,15 +1,10 @@
-"""Defect: a tool, hook, provider or output that hangs leaves the caller in silence, and neither
-the operator nor the application is told.
-
-Guarantee: one warning, span and `Stall` that name the cause, as docs/stalls.md describes, and each
-turn's dead air in a histogram. It only watches. Affects: every supported release.
-"""
+"""Times the silence in which a caller waits. This module tells the clock what the session does."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from livekit.agents import (
@@ -26,63 +21,39 @@ from livekit.agents.voice.audio_recognition import AudioRecognition
 from ...aio.waiting import Task
 from ...patching import Original, Patch
 from ...runtime.logs import guard
-from ...session import lifecycle, playout
-from ...session.call import Call, current_claim
-from ...session.stall import Cause
-from ...session.state import call_of
+from .. import lifecycle, playout
+from ..call import Call, current_claim
+from ..stall import Cause
+from ..state import call_of
 from . import causes, owed
-from .clock import StallClock
+from .clock import Clock
 
 
-class _Watch:
-    clock: StallClock | None = None
+class _Running:
+    clock: Clock | None = None
 
 
-def _clock_of(session: object) -> StallClock | None:
-    clock = call.part(_Watch).clock if (call := call_of(session)) else None
-    return None if clock is None or clock.closed else clock
+def start(call: Call) -> Clock:
+    """The call's clock. It runs only once a fix has asked for it."""
+    running = call.part(_Running)
+    running.clock = running.clock or Clock(call)
+    return running.clock
 
 
-def _safely(note: Callable[..., object], *args: object) -> None:
-    with guard("watching for stalls"):
-        note(*args)
-
-
-def _start(call: Call) -> None:
-    if _clock_of(call.session) is None:
-        call.part(_Watch).clock = StallClock(call.session)
-
-
-def _close(call: Call) -> None:
-    if clock := _clock_of(call.session):
+def _stop(call: Call) -> None:
+    running = call.part(_Running)
+    if clock := running.clock:
+        running.clock = None
         clock.close()
 
 
-def _on_agent_state(call: Call, event: AgentStateChangedEvent) -> None:
-    if event.new_state == "speaking" and (clock := _clock_of(call.session)):
-        clock.agent_began()
+def _clock_of(session: object) -> Clock | None:
+    return call.part(_Running).clock if (call := call_of(session)) else None
 
 
-def _on_user_state(call: Call, event: UserStateChangedEvent) -> None:
-    if (clock := _clock_of(call.session)) and event.new_state == "speaking":
-        clock.caller_began()
-    elif clock:
-        clock.caller_stopped()
-
-
-def _on_speech(call: Call, event: SpeechCreatedEvent) -> None:
-    if event.source == "generate_reply" and (clock := _clock_of(call.session)):
-        clock.expect_from_server(None)
-        clock.reply_has_begun = True
-
-
-def _on_tools(call: Call, event: FunctionToolsExecutedEvent) -> None:
-    def after_the_handlers() -> None:  # which may cancel the reply
-        if event.has_tool_reply and (clock := _clock_of(call.session)):
-            clock.expect_from_server(activity)
-
-    if (activity := call.session._activity) and owed.server_answers_tools(activity):
-        asyncio.get_running_loop().call_soon(_safely, after_the_handlers)
+def _on_event(note: Callable[[Clock, Any], object], call: Call, event: object) -> None:
+    if clock := call.part(_Running).clock:
+        note(clock, event)
 
 
 def _review(self: AgentActivity, *_: object, **__: object) -> None:
@@ -90,11 +61,37 @@ def _review(self: AgentActivity, *_: object, **__: object) -> None:
         clock.review()
 
 
+def _on_agent_state(clock: Clock, event: AgentStateChangedEvent) -> None:
+    if event.new_state == "speaking":
+        clock.agent_began()
+
+
+def _on_user_state(clock: Clock, event: UserStateChangedEvent) -> None:
+    if event.new_state == "speaking":
+        clock.caller_began()
+    else:
+        clock.caller_stopped()
+
+
+def _on_speech(clock: Clock, event: SpeechCreatedEvent) -> None:
+    if event.source == "generate_reply":
+        clock.server_owes, clock.reply_has_begun = None, True
+
+
+def _on_tools(clock: Clock, event: FunctionToolsExecutedEvent) -> None:
+    def after_the_handlers() -> None:  # which may cancel the reply
+        if event.has_tool_reply:
+            clock.server_owes = activity
+
+    if (activity := clock.session._activity) and owed.server_answers_tools(activity):
+        asyncio.get_running_loop().call_soon(after_the_handlers)
+
+
 def _note_turn_detection(self: AudioRecognition, *_: object, **__: object) -> None:
     clock, task = _clock_of(self._session), self._end_of_turn_task
     if clock and task and not task.done():
         clock.review()
-        task.add_done_callback(clock.review_after)
+        task.add_done_callback(clock.review_safely)
 
 
 def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
@@ -102,7 +99,7 @@ def _note_turn(self: AgentActivity, *_: object, **__: object) -> None:
     if (clock := _clock_of(self._session)) and not owed.server_takes_turns(self):
         clock.turn_ended(self)
         if owed.turn_hook(self) and (detection := asyncio.current_task()):
-            detection.remove_done_callback(clock.review_after)  # the hook's end is reviewed
+            detection.remove_done_callback(clock.review_safely)  # the hook's end is reviewed
 
 
 def _note_server_hears(self: AgentActivity, *_: object, **__: object) -> None:
@@ -113,7 +110,7 @@ def _note_server_hears(self: AgentActivity, *_: object, **__: object) -> None:
 def _note_interruption(self: AgentSession[Any], *_: object, **__: object) -> None:
     """It also drops a reply that a realtime model has not yet announced."""
     if clock := _clock_of(self):
-        clock.expect_from_server(None)
+        clock.server_owes = None
 
 
 def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
@@ -121,7 +118,7 @@ def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
     # Some plugins send this when the reply has been played, and not when the caller stops.
     answered = self._speech_q or (self._current_speech and not self._current_speech.done())
     if clock and not (answered or clock.reply_has_begun) and owed.server_takes_turns(self):
-        clock.expect_from_server(self)
+        clock.server_owes = self
         clock.turn_ended(self)
 
 
@@ -130,24 +127,25 @@ async def _hand_off(original: Original, self: AgentSession[Any], *args: Any, **k
     if clock is None or task is None:
         return await original(self, *args, **kwargs)
     clock.handoffs.append(task)
-    task.get_loop().call_soon(_safely, clock.review)  # by then it has the lock
+    task.get_loop().call_soon(clock.review_safely)  # by then it has the lock
     try:
         return await original(self, *args, **kwargs)
     finally:
         clock.handoffs.remove(task)
-        _safely(clock.review)
+        clock.review_safely()
 
 
-def _note_failure(session: AgentSession[Any], cause: Cause, error: BaseException) -> None:
-    speech = agent_activity._SpeechHandleContextVar.get(None)
-    if speech and not speech.interrupted and (clock := _clock_of(session)) and session._activity:
-        clock.reply_failed(causes.failure(session._activity, cause, error))
+def _note_failure(cause: Cause, call: Call, error: BaseException) -> None:
+    speech, activity = agent_activity._SpeechHandleContextVar.get(None), call.session._activity
+    if speech and not speech.interrupted and activity and (clock := _clock_of(call.session)):
+        clock.reply_failed(causes.failure(activity, cause, error))
 
 
 def _follow_node(cause: Cause, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     def note_end(task: Task) -> None:
         if claim and not task.cancelled() and (error := task.exception()):
-            _safely(_note_failure, claim.call.session, cause, error)
+            with guard("watching for stalls"):
+                _note_failure(cause, claim.call, error)
 
     result, claim = original(*args, **kwargs), current_claim()
     with guard("watching for stalls"):
@@ -161,19 +159,19 @@ def _note_speech_end(
     if error is not None and (claim := current_claim()):
         activity = claim.call.session._activity
         if activity and activity.realtime_llm_session:
-            _note_failure(claim.call.session, "realtime", error)
+            _note_failure("realtime", claim.call, error)
 
 
 def plan(patch: Patch) -> None:
+    """For `Patch.include`."""
     patch.include(playout.plan)
     owed.plan(patch)
     causes.plan(patch)
-    lifecycle.on_start(patch, _start)
-    lifecycle.on_close(patch, _close)
-    lifecycle.on_event(patch, "agent_state_changed", _on_agent_state)
-    lifecycle.on_event(patch, "user_state_changed", _on_user_state)
-    lifecycle.on_event(patch, "speech_created", _on_speech)
-    lifecycle.on_event(patch, "function_tools_executed", _on_tools)
+    lifecycle.on_close(patch, _stop)
+    lifecycle.on_event(patch, "agent_state_changed", partial(_on_event, _on_agent_state))
+    lifecycle.on_event(patch, "user_state_changed", partial(_on_event, _on_user_state))
+    lifecycle.on_event(patch, "speech_created", partial(_on_event, _on_speech))
+    lifecycle.on_event(patch, "function_tools_executed", partial(_on_event, _on_tools))
     patch.wrap(AgentSession, "_update_activity", _hand_off)
     # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
     patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")
@@ -185,6 +183,6 @@ def plan(patch: Patch) -> None:
     patch.after(AgentSession, "interrupt", _note_interruption)
     patch.before(AgentActivity, "_on_input_speech_started", _note_server_hears)
     patch.after(AgentActivity, "_on_input_speech_stopped", _note_servers_turn)
-    patch.wrap(agent_activity, "perform_llm_inference", functools.partial(_follow_node, "llm"))
-    patch.wrap(agent_activity, "perform_tts_inference", functools.partial(_follow_node, "tts"))
+    patch.wrap(agent_activity, "perform_llm_inference", partial(_follow_node, "llm"))
+    patch.wrap(agent_activity, "perform_tts_inference", partial(_follow_node, "tts"))
     patch.before(SpeechHandle, "_mark_done", _note_speech_end)

@@ -15,10 +15,10 @@ from ...aio.report import Location
 from ...aio.stacks import Frame
 from ...aio.waiting import Task
 from ...patching import Patch
-from ...session.call import claim_of
-from ...session.stall import Cause
-from ...session.state import call_of
-from ...session.tasks import Role
+from ..call import claim_of
+from ..stall import Cause
+from ..state import call_of
+from ..tasks import Role
 from . import owed
 
 _Stack = Sequence[Frame]
@@ -35,6 +35,7 @@ class Culprit(NamedTuple):
 
 
 UNKNOWN = Culprit("unknown", "something unknown")
+BLOCKED_LOOP = Culprit("event_loop", "a blocked event loop")
 
 
 def find(session: AgentSession[Any], handoffs: Sequence[Task]) -> Culprit | None:
