@@ -15,11 +15,14 @@ TOOLS := aiosqlite|hypothesis|mypy|pyee|pytest|pytest-asyncio|pytest-xdist|ruff|
 PINS := $(if $(UPSTREAM),grep -E '^($(TOOLS))==',cat) constraints.txt
 # 1.8.9 is the latest release that the official plugins are published for.
 PLUGINS := UPSTREAM=1.8.9 EXTRAS=openai,deepgram,cartesia,assemblyai,elevenlabs,google,langchain
+# The tests start hundreds of Pythons, and each would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
 # Stock leaves coroutines behind, which complain when they are collected.
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
+.PHONY: test-all test-each-fix test-monitoring mutate
 .PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
 
 # By default on the oldest supported release, which has all of their defects.
@@ -58,9 +61,31 @@ test-seams: env
 changes: env
 	@$(BIN)/python .ci/changes.py $(UV) $(ARGS)
 
-# `pytest --pyargs livekit_hardened` in other people's projects, and without each fix in turn.
+# `pytest --pyargs livekit_hardened` in other people's projects.
 test-package: env
 	$(BIN)/pytest tests/package $(ARGS)
+
+# The alert rules. It needs `promtool`.
+test-monitoring: env
+	$(BIN)/pytest tests/monitoring $(ARGS)
+
+# The package's tests without each fix in turn.
+test-each-fix: env
+	$(BIN)/pytest tests/mutation $(ARGS)
+
+# Removes each of the fixes' changes in turn, and lists those that no test misses. Try ARGS=--help.
+mutate: env
+	@PYTHONPATH=tests $(BIN)/python -m mutation $(ARGS)
+
+# The full sets, of which .ci/run takes a part.
+ON_EVERY_RELEASE := test confirm test-worker confirm-worker
+test-all:
+	$(MAKE) $(ON_EVERY_RELEASE) UPSTREAM=1.6.4 PYTHON=3.10
+	$(MAKE) $(ON_EVERY_RELEASE) UPSTREAM=1.7.1 PYTHON=3.12
+	$(MAKE) $(ON_EVERY_RELEASE) test-room confirm-room UPSTREAM=1.8.10 PYTHON=3.13
+	EDITS=all $(MAKE) $(ON_EVERY_RELEASE) test-room test-seams test-package test-each-fix \
+		types UPSTREAM=1.9.0 PYTHON=3.13
+	$(MAKE) lint types test-plugins test-installs
 
 # Installs into new environments, so it needs the package index.
 test-installs: env

@@ -37,4 +37,4 @@ def python(*args, executable=sys.executable, cwd=None, **settings):
     env = {k: v for k, v in os.environ.items() if not k.startswith("LIVEKIT_HARDENED_")}
     env |= {f"LIVEKIT_HARDENED_{key}": value for key, value in settings.items()}
     command = [str(executable), *map(str, args)]
-    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=180)
+    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600)

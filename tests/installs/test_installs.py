@@ -8,17 +8,13 @@ import zipfile
 
 import pytest
 
+from installs.outcome import FIXED, OUTCOME, STOCK
 from package.results import fixes_that_failed, the_one_line
 from support import ROOT, python
 
 UV = os.environ.get("UV", "uv")
 GIT_URL = f"git+{ROOT.as_uri()}"
 FAULTS = "livekit-plugins/livekit-plugins-faults"
-OUTCOME = (
-    "from livekit.agents.observability import Tagger;"
-    "t = Tagger(); t.success(); t.add('lk.fail'); print(t.outcome)"
-)
-FIXED, STOCK = "fail", "success"
 
 USER_PROGRAM = """
 from livekit.agents import AgentSession
@@ -91,15 +87,6 @@ def test_the_wheel_owns_none_of_upstreams_files(wheel):
         *("livekit_hardened", "livekit_hardened.pth", "livekit_hardened.start"),
         "_livekit_hardened_hook.py",
     }
-
-
-def test_pip_installs_the_checkout_and_uninstalling_restores_stock(env):
-    env.uv("install", "pip")
-    env.run("-m", "pip", "install", "--quiet", "--no-compile", ROOT)
-    assert env.run("-c", OUTCOME) == FIXED
-    env.run("-m", "pip", "uninstall", "--quiet", "--yes", "livekit-agents-hardened")
-    assert env.run("-c", OUTCOME) == STOCK
-    assert list(env.folder.glob("venv/**/livekit_hardened*")) == []
 
 
 def test_a_pinned_release_is_kept_and_a_plugin_can_be_added(env, wheel):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from installs.outcome import FIXED, OUTCOME, STOCK
 from package.results import fixes_that_failed
 from support import ROOT
 
@@ -52,7 +53,7 @@ def assert_all_pass(result):
     assert result.stderr == ""
 
 
-def test_the_first_three_commands(newcomer):
+def test_the_first_three_commands_and_that_uninstalling_restores_stock(newcomer):
     install, with_fixes, without_fixes = newcomer.commands("README.md")[0]
     newcomer.types(install)
     assert_all_pass(newcomer.types(with_fixes))
@@ -67,12 +68,20 @@ def test_the_first_three_commands(newcomer):
     around = shutil.copytree(newcomer.clone, newcomer.venv.parent, dirs_exist_ok=True)
     assert_all_pass(newcomer.types(with_fixes, cwd=around))
 
+    outcome = f'python -c "{OUTCOME}"'
+    assert newcomer.types(outcome).stdout.strip() == FIXED
+    newcomer.types("pip uninstall --yes livekit-agents-hardened")
+    result = newcomer.types(outcome)
+    assert (result.stdout.strip(), "hardened" in result.stderr) == (STOCK, False)
+    ours = [path for path in newcomer.venv.rglob("*") if "livekit_hardened" in str(path)]
+    assert [path for path in ours if path.is_file() and path.suffix != ".pyc"] == []  # pytest's own
+
 
 def test_the_command_that_runs_the_main_suite(newcomer):
     lines = [line for block in newcomer.commands("README.md") for line in block]
     [command] = [line for line in lines if line.startswith("pip install -e")]
     # Collecting every test shows that nothing is missing; `make test` runs them all.
-    result = newcomer.types(command, PYTEST_ADDOPTS="-k test_tagger")
+    result = newcomer.types(command, PYTEST_ADDOPTS="-k test_tagger", PIP_COMPILE="false")
     assert re.search(r"= \d+ passed, .*\d+ deselected", result.stdout), result.stdout
 
     install = command.partition(" && ")[0]

@@ -10,14 +10,15 @@ from package.results import fixes_that_failed, the_one_line
 from support import python
 
 STRICT = "filterwarnings = error\nxfail_strict = true\naddopts = --strict-markers --strict-config"
+AUTO = f"asyncio_mode = auto\n{STRICT} --import-mode=importlib"
+OWN_NAMES = "python_files = check_*.py\npython_functions = check\ntestpaths = checks"
 PROJECTS = {
-    "asyncio auto": f"asyncio_mode = auto\n{STRICT} --import-mode=importlib",
-    "anyio auto": f"anyio_mode = auto\n{STRICT} -p no:asyncio",
-    "no async plugin": f"{STRICT} -p no:asyncio -p no:anyio -W error --import-mode=append",
+    "asyncio auto, own names": f"{AUTO}\n{OWN_NAMES}",
+    "anyio auto, quiet logs": f"anyio_mode = auto\nlog_level = CRITICAL\n{STRICT} -p no:asyncio",
+    "no async plugin, doctests": (
+        f"{STRICT} -p no:asyncio -p no:anyio -W error --import-mode=append --doctest-modules"
+    ),
     "xdist": f"asyncio_mode = strict\n{STRICT} -n 2",
-    "own names": "python_files = check_*.py\npython_functions = check\ntestpaths = checks",
-    "doctests": "addopts = --doctest-modules",
-    "quiet logs": "log_level = CRITICAL",
 }
 MARKS_EVERY_TEST = """
     def pytest_collection_modifyitems(items):
@@ -53,7 +54,7 @@ def test_they_pass_whatever_the_projects_configuration(tmp_path, project):
 
 
 def test_with_the_fixes_off_each_defect_of_this_release_fails(tmp_path):
-    result = confirm(tmp_path, ini=PROJECTS["asyncio auto"], DISABLE="all")
+    result = confirm(tmp_path, ini=AUTO, DISABLE="all")
     assert fixes_that_failed(result) == {fix.name for fix in status() if fix.needed}
     assert (result.returncode, result.stderr) == (1, "")
 
@@ -76,8 +77,7 @@ def test_a_deployments_variables_are_neither_used_nor_lost(tmp_path, monkeypatch
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         limits = {"DRAIN_TIMEOUT": "0", "CLOSE_TIMEOUT": "inf", "FINISH_TIMEOUT": "1"}
-        ini = PROJECTS["asyncio auto"]
-        result = confirm(tmp_path, "test_own.py", ini=ini, HEDGE_DELAY="0.1", **limits)
+        result = confirm(tmp_path, "test_own.py", ini=AUTO, HEDGE_DELAY="0.1", **limits)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
