@@ -172,13 +172,28 @@ def show(seconds):
     return "never" if seconds == math.inf else f"{seconds:.2f} s"
 
 
+def one_provider():
+    with workers("dead_air") as pair:
+        for name, measure, limit in [
+            ("a stuck LLM request", "llm silent", 3.3),
+            ("a stuck TTS request", "tts silent", 3.3),
+            ("a TTS that drops in mid-reply", "tts drop_in_reply", 3.3),
+            ("a TTS that stalls in mid-reply", "tts stall_in_reply", 3.3),
+            ("an LLM outage, with a backup", "llm silent adapters", 5.3),
+            ("a TTS outage, with a backup", "tts silent adapters", 5.3),
+        ]:
+            (_, stock), (healthy, ours) = ask_both(pair, f"on_inference {measure}")
+            figures = f"stock {show(stock)}, fixed {show(ours)}, healthy {show(healthy)}"
+            row(name, figures, ours, limit, " s")
+
+
 def dead_air():
     with workers("dead_air") as pair:
         for plugin, fault, limit, hedged_limit in [
-            ("inference_llm", "silent", 5.2, 1.2),
+            ("inference_llm", "silent", 4.2, 1.2),
             ("openai_chat", "silent", 5.2, 1.2),
             ("openai_responses", "silent", math.inf, 1.2),  # keeps a conversation, so as on stock
-            ("inference_tts", "silent", 10.2, 1.2),
+            ("inference_tts", "silent", 4.2, 1.2),
             ("cartesia", "silent", 10.2, 1.2),
             ("elevenlabs", "silent", 10.2, 1.2),
             ("cartesia", "500", None, 0.2),
@@ -222,7 +237,7 @@ GROUPS = {
     group.__name__: group
     for group in (emit, start_up, importing, sessions, failover, crowd, growth)
 }
-PLUGIN_GROUPS = {group.__name__: group for group in (dead_air, stt_dead_air)}
+PLUGIN_GROUPS = {group.__name__: group for group in (one_provider, dead_air, stt_dead_air)}
 
 if __name__ == "__main__":
     known = GROUPS | PLUGIN_GROUPS

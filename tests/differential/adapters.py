@@ -1,4 +1,4 @@
-"""Calls through adapters whose providers are healthy, but slow, stateful or quiet.
+"""Calls, with adapters or without, whose providers are healthy, but slow, stateful or quiet.
 
 Most must go exactly as on stock. In those that name a kind as `raced`, its primary is late enough
 for the backup to be asked, and the call must still come out the same.
@@ -30,7 +30,9 @@ def _call_that_needs_no_backup(dice):
     if extra["down"]:
         moves[0][0] = SETTLED + dice.seconds((0, 1))
     ends_after = dice.seconds((5, 30 + extra["llm_latency"]))
-    return _plan(extra, moves=moves, ends_after=ends_after, preemptive=dice.chance(0.5))
+    preemptive = dice.chance(0.5)
+    extra["alone"] = not extra["down"] and dice.chance(0.5)  # the LLM and the TTS have no adapter
+    return _plan(extra, moves=moves, ends_after=ends_after, preemptive=preemptive)
 
 
 def _raced_call(dice):
@@ -85,6 +87,18 @@ def the_outage_before_the_call_is_not_compared(call):
         call.allow(added=added, lost=lost)
 
 
+def a_slow_repeatable_model_is_asked_again_once_in_a_call(call):
+    extra = call.plan.extra
+    if extra.get("raced") == "llm" or "llm" in extra.get("graphs", ()):
+        return
+    if extra["llm_latency"] > (extra.get("delay", 2) if extra.get("alone") else 2):
+        added = [entry for entry in call.only_ours() if entry.channel == "llm"]
+        requests = [entry for entry in added if entry.subject == "request"]
+        if extra["llm_latency"] > 2:  # a shorter delay is the user's choice
+            call.forbid("more than one extra request", requests[1:])
+        call.allow(added=added)
+
+
 def a_race_changes_only_who_answers_and_when(call):
     if not (kind := call.plan.extra.get("raced")):
         return
@@ -103,5 +117,6 @@ def a_race_changes_only_who_answers_and_when(call):
 RULES = [
     no_provider_fails_on_stock,
     the_outage_before_the_call_is_not_compared,
+    a_slow_repeatable_model_is_asked_again_once_in_a_call,
     a_race_changes_only_who_answers_and_when,
 ]

@@ -26,14 +26,17 @@ def adapters(call):
     options = {
         "vad": line.VAD(faults),
         "stt": stt.FallbackAdapter(_ears(call), vad=line.VAD(faults, name="stt_vad")),
-        "llm": llm.FallbackAdapter([_model(call, name) for name in ("llm", "llm2")]),
-        "tts": tts.FallbackAdapter(_voices(call)),
+        "llm": _model(call, "llm"),
+        "tts": _voices(call)[0],
         "turn_handling": {
             "turn_detection": "stt" if extra.get("decides_turns") else "vad",
             "interruption": {"mode": "vad", "resume_false_interruption": False},
             "preemptive_generation": {"enabled": call.plan.preemptive},
         },
     }
+    if not extra.get("alone"):
+        options["llm"] = llm.FallbackAdapter([options["llm"], _model(call, "llm2")])
+        options["tts"] = tts.FallbackAdapter(_voices(call))
     for kind in ("stt", "llm", "tts"):
 
         @options[kind].on(f"{kind}_availability_changed")
@@ -203,6 +206,10 @@ class GraphStream(llm.LLMStream):
 def _voices(call):
     extra, faults = call.plan.extra, call.faults
     primary = Voice(faults, name="tts", streaming=not extra.get("local_tts"))
+    if not extra.get("local_tts") and extra.get("tts_latency", 0) < 1.9:
+        hosted = fakes.TTS(faults, name="tts")  # repeatable, and never unusually silent
+        hosted._speak, primary.latency = primary._speak, extra.get("tts_latency", 0)
+        return [hosted, Voice(faults, name="tts2")]
     primary.latency, primary.per_word = (
         extra.get("tts_latency", 0),
         extra.get("seconds_per_word", 0),

@@ -23,6 +23,8 @@ class Rig:
         provider = {"tts": fakes.TTS, "stt": fakes.STT, "llm": fakes.LLM}[self.kind]
         self.providers = [provider(self.faults, name=name) for name in self.names]
         module, self.timeout = {"tts": (tts, 10), "stt": (stt, 10), "llm": (llm, 5)}[self.kind]
+        self.patience = self.timeout if self.kind == "stt" else 4
+        """How long a silent primary is waited for, with no delay set."""
         retries = {f"max_retry_per_{self.kind}": self.retries}
         self.adapter = module.FallbackAdapter(self.providers, **retries)
         self._changes = events(self.adapter, f"{self.kind}_availability_changed")

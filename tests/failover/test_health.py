@@ -32,8 +32,8 @@ def fail_then(faults, point, fault):
     faults.call(point, fail)
 
 
-async def test_an_answer_just_inside_the_timeout_is_waited_for(faults, rig):
-    faults.delay(rig.primary, rig.timeout - 0.1)
+async def test_an_answer_just_in_time_is_waited_for(faults, rig):
+    faults.delay(rig.primary, rig.patience - 0.1)
     assert await rig.request()
     assert (rig.changes, faults.visits(rig.backup)) == ([], 0)
 
@@ -87,7 +87,7 @@ async def test_a_probe_older_than_the_latest_failure_proves_nothing(faults):
         await settle(seconds)
         raise RuntimeError("down")
 
-    behaviours = iter([fail_after(1), fail_after(3), settle(4)])  # two requests, then the probe
+    behaviours = iter([fail_after(0.5), fail_after(1.5), settle(2)])  # two requests, then the probe
     faults.call(rig.primary, lambda: next(behaviours))
     assert await asyncio.gather(rig.request(), rig.request()) == [True, True]
     await settle(10)
@@ -100,7 +100,7 @@ async def test_a_failure_older_than_the_latest_recovery_proves_nothing(faults, r
         await settle(seconds)
         raise RuntimeError("down")
 
-    behaviours = [fail_after(4), fail_after(1)]
+    behaviours = [fail_after(1.8), fail_after(0.5)]
     faults.call(rig.primary, lambda: behaviours.pop(0), times=2)
     assert await asyncio.gather(rig.request(), rig.request()) == [True, True]
     await settle()

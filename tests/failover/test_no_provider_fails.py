@@ -100,7 +100,7 @@ async def test_nor_does_the_refusal_of_an_extra_request(faults, when):
             raise APIStatusError("too many requests", status_code=429)
 
     adapter = llm.FallbackAdapter([*(model(faults, n) for n in "ab"), Graph(faults, name="graph")])
-    faults.call("a.request", be_slow, times=1)
+    faults.call("a.request", be_slow, times=2)
     faults.call("b.request", refuse_while_the_first_is_working)
     await answer(adapter)
     faults.fail("a.request")

@@ -31,7 +31,7 @@ def test_extra_requests_stay_under_three_percent(slow_share):
 
 def test_the_delay_follows_the_provider_and_a_raised_timeout():
     pace = Pace("llm")
-    assert [pace.delay(timeout) for timeout in (1, 10, 30)] == [2, 2, 6]
+    assert [pace.delay(timeout) for timeout in (1, 10, 30)] == [2, 2, 22]
     pace.note_answer(4)
     assert pace.delay(10) == 5
     for _ in range(10):

@@ -97,8 +97,8 @@ async def test_with_no_delay_a_provider_keeps_its_retries(faults, rig):
 @regression
 async def test_a_plugins_own_timeouts_and_retries_do_not_hold_the_backup_up(faults, rig):
     rig = like(rig, retries=2)
-    faults.call(rig.primary, lambda: fail_after(rig.timeout - 0.01))
-    assert await seconds_to_answer(rig) == rig.timeout
+    faults.call(rig.primary, lambda: fail_after(0.45 * rig.patience))
+    assert await seconds_to_answer(rig) == rig.patience
     assert rig.changes == [DOWN]
 
 
@@ -408,7 +408,7 @@ async def test_a_bug_of_ours_costs_no_answer(faults, rig, monkeypatch, caplog, o
 
 
 @regression
-@pytest.mark.parametrize(("text", "seconds"), [("1", 1), (" 0.5\r\n", 0.5), ('"2"', 2), ("", 5)])
+@pytest.mark.parametrize(("text", "seconds"), [("1", 1), (" 0.5\r\n", 0.5), ('"2"', 2), ("", 4)])
 async def test_the_delay_as_people_type_it(faults, monkeypatch, text, seconds):
     rig = Rig(faults, "llm", "request")
     monkeypatch.setenv("LIVEKIT_HARDENED_HEDGE_DELAY", text)

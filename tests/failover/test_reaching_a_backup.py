@@ -79,7 +79,7 @@ async def test_a_caller_who_keeps_saying_hello_is_answered(faults, kind):
         while now() < 2 * rig.timeout:
             await session.interrupt()
             session.generate_reply(user_input="hello?")
-            await settle(0.8 * rig.timeout)
+            await settle(0.8 * rig.patience)
         assert speaker.played > 0
 
 
@@ -112,7 +112,7 @@ async def test_an_answer_wipes_out_earlier_silence(faults, rig):
     for _ in range(3):
         faults.delay(rig.primary, 0.9 * rig.timeout)
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(rig.request(), 0.6 * rig.timeout)
+            await asyncio.wait_for(rig.request(), 0.9 * rig.patience)
         faults.recover()
         assert await rig.request()
     assert faults.visits(rig.backup) == 0
@@ -203,7 +203,7 @@ async def test_the_opening_of_a_sentence_is_said_twice_at_most(faults, backup):
         speaker = session.output.audio
         await session.start(Agent(instructions=""))
         await session.generate_reply(user_input="hello")
-    is_whole = backup == "healthy"
+    is_whole = backup in ("healthy", "streams")
     assert 0 < speaker.played - 0.4 * is_whole < (0.12 if is_whole else 0.23)  # 0.1 s a word
     assert session.history.items[-1].interrupted is not is_whole
 
@@ -252,13 +252,14 @@ def last_words(faults, ends_segment):
     ("ends_segment", "is_cut"),
     [("when it is told so", False), pytest.param("as it cleans up", True, marks=regression)],
 )
-async def test_a_reply_whose_segment_was_complete_is_not_cut(faults, ends_segment, is_cut):
+async def test_a_reply_whose_segment_was_complete_is_not_said_again(faults, ends_segment, is_cut):
     adapter = tts.FallbackAdapter([last_words(faults, ends_segment), fakes.TTS(faults, name="b")])
     async with fakes.offline_session(faults, tts=adapter) as session:
         errors = events(session, "error")
         await session.start(Agent(instructions=""))
         await session.say("One two.")
-    assert (session.history.items[-1].interrupted, len(errors)) == (is_cut, is_cut)
+    assert (session.history.items[-1].interrupted, errors) == (False, [])
+    assert faults.visits("b.stream") == is_cut
 
 
 @pytest.mark.parametrize("where", ["in a reply", "outside one"])

@@ -1,5 +1,5 @@
-"""A session on official LLM and TTS plugins, behind adapters, with every retry and timeout at its
-default. The dead-air benchmark uses it too.
+"""A session on official LLM and TTS plugins, with or without adapters, and every retry and timeout
+at its default. The dead-air benchmark uses it too.
 """
 
 import asyncio
@@ -58,19 +58,21 @@ TTSS = {
 class DefaultCall(PluginCall):
     """On the plugins named, of `LLMS` and `TTSS`. `tested` is the pair of the first."""
 
-    def __init__(self, *plugins, hedge_delay=None, tool=False):
+    def __init__(self, *plugins, hedge_delay=None, tool=False, adapters=True):
         super().__init__(hedge_delay)
         self._llm = LLMS[next((name for name in plugins if name in LLMS), "openai_chat")]
         self._tts = TTSS[next((name for name in plugins if name in TTSS), "cartesia")]
         self.llm, self.tts = Pair(self._llm[0]), Pair(self._tts[0])
         self.tested = self.llm if plugins[0] in LLMS else self.tts
-        self._tool = tool
+        self._tool, self._adapters = tool, adapters
 
     async def set_up(self):
         await self.serve(*self.llm.servers, *self.tts.servers)
         self.llm.connect("llm", self._llm[1], llm.FallbackAdapter)
         self.tts.connect("tts", self._tts[1], tts.FallbackAdapter)
         models = {"stt": None, "llm": self.use(self.llm), "tts": self.use(self.tts)}
+        if not self._adapters:
+            models |= {"llm": self.llm.plugins[0], "tts": self.tts.plugins[0]}
         self.build(Faults(), speaker=Speaker, **models)
         await self.answer(tool=self._tool)
 

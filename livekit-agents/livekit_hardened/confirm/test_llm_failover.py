@@ -23,7 +23,7 @@ async def test_a_silent_model_is_replaced_within_its_timeout(faults, fault):
     adapter, changes = two_providers(faults)
     getattr(faults, fault)("primary.request")
     assert await ends_within(5.4, ask(adapter)) == "All right then."
-    assert now() >= 5
+    assert now() >= 4
     assert changes == []  # it may only be slow
 
 

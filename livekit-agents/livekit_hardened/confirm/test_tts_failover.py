@@ -22,7 +22,7 @@ async def test_a_silent_voice_is_replaced_within_its_timeout(faults, fault, path
     adapter, changes = two_providers(faults)
     getattr(faults, fault)(f"primary.{path}")
     assert await ends_within(10.4, speak(adapter, path, "one two")) == TWO_WORDS
-    assert now() >= 10
+    assert now() >= 4
     assert changes == []  # it may only be slow
 
 

@@ -37,6 +37,7 @@ _has_explained = Slot[bool]("explained")
 
 class _Chat(Request[llm.ChatChunk]):
     probe_field = "recovering_task"
+    default_timeout = 5.0  # the adapter's `attempt_timeout`
     empty_answer_waits = math.inf  # a model that is asked first may be thinking
 
     def __init__(self, stream: _Stream) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from livekit.agents import tts
 from livekit.agents.tts import fallback_adapter as upstream
+from livekit.agents.utils import aio
 
 from ..patching import Original, Patch, Slot
 from ..providers.audio import Audio, catch_up, resampled, start_over
@@ -45,7 +46,7 @@ def _try_synthesize(
     audio: Audio = original(self, *args, tts=tts, recovering=recovering, **kwargs)
     if recovering or (emitter := _emitter.get(self)) is None:
         return audio
-    if isinstance(self, _Streamed):
+    if isinstance(self, _Streamed) and type(kwargs["input_ch"]) is aio.Chan:
         # Upstream has queued the text that it has read so far, without the flushes.
         queue = kwargs["input_ch"]._queue
         queue.clear()

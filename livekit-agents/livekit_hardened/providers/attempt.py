@@ -37,8 +37,6 @@ class OutputDue(enum.IntEnum):
     """Whether a provider should be giving output now."""
 
     NO = enum.auto()
-    SOON = enum.auto()
-    """Not yet, but that may change with no news."""
     LIKELY = enum.auto()
     """Enough to ask the next provider too, but not to give up on this one."""
     CERTAINLY = enum.auto()
@@ -49,9 +47,12 @@ class _Request(Protocol):
 
     health: Health
     timeout: float
+    default_timeout: float
+    delay: float | None
     look_every: float
     plays_until: float
     in_tool_chain: bool
+    has_resumed: bool
 
     def order(self) -> list[Any]: ...
     def output_due(self, attempt: Attempt) -> OutputDue: ...
@@ -93,6 +94,8 @@ class Attempt:
         self.is_raced = is_probe
         """Stock would not have made it, or not have cancelled it. So its metrics are our doing."""
         self.due = OutputDue.CERTAINLY
+        self.backup_at = math.inf
+        """Set by the watch on its stream, once that has found it unusually silent."""
         self._now = asyncio.get_running_loop().time
         self._began = self.due_since = self.certain_since = self._now()
         self._received_at = -math.inf
@@ -116,7 +119,7 @@ class Attempt:
 
     def note_output(self) -> None:
         self.due_since = self.certain_since = self._now()
-        self.is_retrying = False
+        self.is_retrying, self.backup_at = False, math.inf
 
     def observe(self, blocked: float = 0.0) -> None:
         """Bring its clocks up to date. The event loop has just been held up for `blocked`."""
@@ -131,7 +134,9 @@ class Attempt:
         since = self.certain_since + blocked if due is OutputDue.CERTAINLY else now
         self.certain_since = min(now, max(since, earliest))
         self._received_at = min(now, self._received_at + blocked)
-        if now - self.due_since + 1e-6 < request.look_every:  # it may still be sending the request
+        if (
+            now - self.due_since + limits.TIMER_ERROR < request.look_every
+        ):  # it may still be sending the request
             self._awaited = None
             return
         # A plugin that is receiving wakes up, so its task waits for something new.

@@ -34,7 +34,7 @@ class BackgroundTasks:
         self._probes[task] = name
         task.add_done_callback(self._probes.pop)
 
-    def finish_in_background(self, task: Task, name: str) -> None:
+    def finish_in_background(self, task: Task, name: str, *, may_fail: bool = False) -> None:
         """Let something that is closing or unwinding end by itself, up to a limit."""
 
         def give_up() -> None:
@@ -44,7 +44,8 @@ class BackgroundTasks:
         def forget(_: Task) -> None:
             timer.cancel()
             del self._closing[task]
-            if not task.cancelled() and (error := task.exception()) and not waiting.is_held(task):
+            error = None if task.cancelled() else task.exception()
+            if error and not (may_fail or waiting.is_held(task)):
                 logger.warning("%s failed", name, exc_info=error)
 
         if task not in self._closing:

@@ -6,8 +6,12 @@ LOOKS_PER_TIMEOUT = 5
 LONGEST_LOOK = 2.0
 # More often when it is overdue, and waits for another provider to be free.
 JOIN_CHECK = 0.25
-# More often still when a TTS is about to send its text, since the hedge delay counts from then.
-TEXT_CHECK = 0.05
+# Never more often than this, however short the hedge delay.
+LEAST_LOOK = 0.05
+# A timer may fire a rounding error early.
+TIMER_ERROR = 1e-6
+# A provider is not asked again until a timer comes less late than this.
+BLOCKED = 0.1
 # A check that comes later than this means that the event loop was blocked.
 LATE_CHECK = 0.02
 # However long a provider was silent in earlier requests, a new one gets this long alone. A pause in

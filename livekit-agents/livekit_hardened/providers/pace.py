@@ -37,7 +37,7 @@ class Pace:
 
     def delay(self, timeout: float, default: float = DEFAULT_API_CONNECT_OPTIONS.timeout) -> float:
         """The silence that is unusual. Whoever raises a timeout expects longer ones."""
-        return max(self._delay, LEAST_DELAY * timeout / default)
+        return max(self._delay, LEAST_DELAY + timeout - default)
 
     def note_answer(self, wait: float) -> None:
         """A request's output began this long after it was due."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..aio.waiting import Alarm
 from . import limits
 from .attempt import Attempt, OutputDue
-from .hedging import hedge_delay
+from .pace import BACKUP_DELAY
 from .request import Request
 
 
@@ -18,11 +18,10 @@ class Patience:
     def __init__(self, request: Request[Any], *, may_give_up: bool) -> None:
         self._request, self._loop = request, asyncio.get_running_loop()
         self._may_give_up = may_give_up
-        self.delay = hedge_delay(request.health.adapter)
         self.alarm = Alarm()
 
     def has_come(self, moment: float) -> bool:
-        return moment <= self._loop.time() + 1e-6  # a timer may fire a rounding error early
+        return moment <= self._loop.time() + limits.TIMER_ERROR
 
     def are_overdue(self, running: Collection[Attempt]) -> bool:
         return self.has_come(max(map(self._overdue_at, running)))
@@ -43,7 +42,7 @@ class Patience:
         return blocked
 
     def _overdue_at(self, attempt: Attempt) -> float:
-        request, delay = self._request, self.delay
+        request, delay = self._request, self._request.delay
         if attempt.task.done():  # with an empty answer
             return -math.inf
         if attempt.is_retrying and delay is not None and not attempt.has_led:
@@ -54,11 +53,13 @@ class Patience:
         if attempt.is_chain_step and not attempt.is_retrying:
             timeout = max(limits.CHAIN_TIMEOUTS * request.timeout, timeout)
             return attempt.silent_since + _less_earlier_silence(timeout, attempt)
+        unusual_at = max(attempt.backup_at, attempt.times_out_at(BACKUP_DELAY))
         if attempt.has_led:
-            return attempt.times_out_at(timeout)
+            may_pause = request.may_pause(attempt.provider)
+            return min(unusual_at, math.inf if may_pause else attempt.times_out_at(timeout))
         if delay is None:
-            return attempt.times_out_at(_less_earlier_silence(timeout, attempt))
-        return attempt.due_since + _less_earlier_silence(max(delay, limits.TEXT_CHECK), attempt)
+            return min(unusual_at, attempt.times_out_at(_less_earlier_silence(timeout, attempt)))
+        return attempt.due_since + _less_earlier_silence(max(delay, limits.LEAST_LOOK), attempt)
 
     def _hopeless_at(self, attempt: Attempt) -> float:
         if not self._may_give_up or attempt.due is not OutputDue.CERTAINLY or attempt.task.done():
@@ -72,10 +73,9 @@ class Patience:
         seconds = [limits.JOIN_CHECK if self.has_come(overdue_at) else overdue_at - now]
         for attempt in running:
             seconds.append(self._hopeless_at(attempt) - now)
-            if attempt.due is OutputDue.SOON:
-                seconds.append(limits.TEXT_CHECK)
-            elif self.delay and not attempt.has_led:  # to notice a blocked loop in time
-                seconds.append(max(self.delay / 2, limits.TEXT_CHECK))
+            if (delay := self._request.delay) is not None and not attempt.has_led:
+                # To notice in time a blocked loop, or that output has become due.
+                seconds.append(max(delay / 2, limits.LEAST_LOOK))
         return min(self._request.look_every, *seconds)
 
     async def _sleep(self, seconds: float) -> float:

@@ -231,5 +231,5 @@ class Race:
             attempt.reporter.interrupted(attempt.silence)
         elif attempt.silence < limits.LEAST_WAIT:
             attempt.reporter.won()
-        elif self._lineup.is_all_repeatable and self._patience.delay != math.inf:
+        elif self._lineup.is_all_repeatable and self._request.delay != math.inf:
             attempt.reporter.trailed_off(attempt.silence / self._request.timeout)

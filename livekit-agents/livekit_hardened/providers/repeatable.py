@@ -5,6 +5,7 @@ The tables were checked against the source of the official plugins, release 1.8.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,6 +87,12 @@ def may_ask_twice(provider: Any, tools: Sequence[object] = (), extra_kwargs: obj
     return _is_hosted(provider)
 
 
+@functools.cache
+def is_official(module: str) -> bool:
+    """A quick first test: the classes of any other module are never asked twice."""
+    return bool(_ALWAYS.match(module) or _PLUGINS.match(module))
+
+
 def is_vouched_for(adapter: object) -> bool:
     """By `set_hedge_delay`. A delay of `inf` asks for no race, so it vouches for nothing."""
     return own_hedge_delay(adapter) not in (None, math.inf)
@@ -100,7 +107,7 @@ def _is_hosted(provider: Any) -> bool:
     client = type(getattr(provider, "_client", None)).__name__
     if client == "AsyncAzureOpenAI":  # each customer has an address of their own
         return bool(_AZURE_HOSTS.fullmatch(_split(provider._client.base_url)[0]))
-    if addresses := [_split(a) for a in _fields(provider, _ADDRESS_FIELDS) if not callable(a)]:
+    if addresses := [_split(a) for a in fields(provider, _ADDRESS_FIELDS) if not callable(a)]:
         if not isinstance(provider, llm.LLM):
             return all(_HOSTED.fullmatch(host) for host, _ in addresses)
         hosts = _OPENAI_HOSTS if module.startswith("livekit.plugins.openai.") else _HOSTED
@@ -111,7 +118,7 @@ def _is_hosted(provider: Any) -> bool:
 def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: object) -> bool:
     if any(isinstance(tool, llm.ProviderTool) for tool in tools):
         return True
-    if not _ALWAYS.match(module := type(provider).__module__) and not _PLUGINS.match(module):
+    if not is_official(module := type(provider).__module__):
         return True
     opts = getattr(provider, "_opts", None)
     if ".responses." in module and getattr(opts, "store", None) is not False:
@@ -119,16 +126,16 @@ def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: 
     if getattr(opts, "api_mode", None) == "conversations":
         return True
     options = [*filter(None, [opts, extra_kwargs])]
-    options += _fields(opts, ["extra_kwargs"])
-    options += [body for option in options for body in _fields(option, ["extra_body"])]
-    found = [value for option in options for value in _fields(option, _OPTIONS_WITH_EFFECTS)]
+    options += fields(opts, ["extra_kwargs"])
+    options += [body for option in options for body in fields(option, ["extra_body"])]
+    found = [value for option in options for value in fields(option, _OPTIONS_WITH_EFFECTS)]
     return bool(found or _MODELS_WITH_TOOLS.search(provider.model))
 
 
-def _fields(owner: object, paths: Sequence[str]) -> Iterator[object]:
+def fields(owner: object, paths: Sequence[str]) -> Iterator[Any]:
     """The values that are set, at these dotted paths of attributes or keys."""
     for path in paths:
-        value = owner
+        value: Any = owner
         for name in path.split("."):
             value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
             if value is None:

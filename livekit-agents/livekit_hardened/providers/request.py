@@ -6,9 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import Any, Generic, TypeVar
 
+from livekit.agents import DEFAULT_API_CONNECT_OPTIONS
+
 from . import limits, repeatable
 from .attempt import Attempt, OutputDue
 from .health import Health
+from .hedging import hedge_delay
 
 Output = TypeVar("Output")
 
@@ -16,17 +19,20 @@ Output = TypeVar("Output")
 class Request(ABC, Generic[Output]):
     probe_field: str
     """Where upstream's record of a provider keeps a probe of this kind."""
+    default_timeout = DEFAULT_API_CONNECT_OPTIONS.timeout
     empty_answer_waits = 1.0
     """For how many timeouts a provider may be silent before a later one's empty answer is used."""
     in_tool_chain = False
     """The request goes on from a tool call of the first provider in `order`."""
     has_called_tool = False
     """The consumer has been given a tool call, which a provider that took over would repeat."""
+    has_resumed = False
+    """A sentence has been begun again. The race and a provider's watch share that one repeat."""
     plays_until = 0.0
     """When the output so far will have been used up. Until then a provider may be pacing itself."""
 
     def __init__(self, health: Health, timeout: float) -> None:
-        self.health = health
+        self.health, self.delay = health, hedge_delay(health.adapter)
         self.timeout = timeout if timeout and timeout > 0 else float("inf")
         self.look_every = min(self.timeout / limits.LOOKS_PER_TIMEOUT, limits.LONGEST_LOOK)
 
@@ -69,6 +75,10 @@ class Request(ABC, Generic[Output]):
 
     def may_start_over(self) -> bool:
         """Whether another provider may take over from one whose output has begun."""
+        return False
+
+    def may_pause(self, provider: Any) -> bool:
+        """Whether a timeout of silence in mid-output says nothing about its health."""
         return False
 
     def output_due(self, attempt: Attempt) -> OutputDue:

@@ -7,7 +7,6 @@ Guarantee: see docs/failover.md. Affects: every supported release.
 
 from __future__ import annotations
 
-import contextlib
 from functools import partial
 from typing import Any
 
@@ -15,12 +14,13 @@ from livekit.agents import APIConnectionError, tts, utils
 from livekit.agents.tts import fallback_adapter as upstream
 
 from ...patching import Patch
+from ...providers import reply as replies
 from ...providers import spans
 from ...providers.health import Adapters, close_adapter
 from ...providers.race import Race
 from ...session import lifecycle
-from . import cut_reply, requests
-from .requests import ChunkedSynthesis, StreamedSynthesis, Synthesis
+from . import requests
+from .requests import BrokeOff, ChunkedSynthesis, StreamedSynthesis, Synthesis
 
 _Chunked = upstream.FallbackChunkedStream
 _Streamed = upstream.FallbackSynthesizeStream
@@ -29,15 +29,8 @@ _adapters = Adapters(
 )
 
 
-class _BrokeOff(APIConnectionError):
-    """It has no `__cause__`, which would put the provider's words in its text."""
-
-    def __init__(self) -> None:
-        super().__init__("the TTS failed after its audio had begun", retryable=False)
-
-
 async def _run(self: _Chunked | _Streamed, output_emitter: tts.AudioEmitter) -> None:
-    adapter, reply = self._fallback_adapter, cut_reply.join_reply()
+    adapter, reply = self._fallback_adapter, replies.join_reply()
     output_emitter.initialize(
         request_id=utils.shortuuid(),
         sample_rate=adapter.sample_rate,
@@ -51,14 +44,19 @@ async def _run(self: _Chunked | _Streamed, output_emitter: tts.AudioEmitter) -> 
         request = StreamedSynthesis(_adapters.health(adapter), self, output_emitter)
     else:
         request = ChunkedSynthesis(_adapters.health(adapter), self, output_emitter)
-    async with contextlib.aclosing(request):
+    try:
         winner = await Race(request).run()
-    spans.name_the_winner(self, self._tts_request_span, winner)
-    # An adapter within this one ends its segment before it raises.
-    if winner.error is None or (request.is_whole(winner) and type(winner.error) is not _BrokeOff):
-        return
+    except APIConnectionError:
+        if not (isinstance(self, _Streamed) and request.plays_until):
+            raise  # otherwise nobody could go on with it
+    else:
+        spans.name_the_winner(self, self._tts_request_span, winner)
+        if winner.error is None or request.is_whole():
+            return
+    finally:
+        request.close()
 
-    error = _BrokeOff()
+    error = BrokeOff()
     if reply is None:
         output_emitter.end_input()  # an error would drop the audio that it still holds
         await output_emitter.join()
@@ -70,14 +68,14 @@ async def _run(self: _Chunked | _Streamed, output_emitter: tts.AudioEmitter) -> 
 
 def _keep_recoverable(self: object, event: str, *args: Any, **_: object) -> None:
     """Upstream reports what a stream raises as unrecoverable, and many handlers then hang up."""
-    if event == "error" and args and type(getattr(args[0], "error", None)) is _BrokeOff:
+    if event == "error" and args and type(getattr(args[0], "error", None)) is BrokeOff:
         args[0].recoverable = True
 
 
 def plan(patch: Patch) -> None:
     patch.include(lifecycle.plan)
     requests.plan(patch)
-    cut_reply.plan(patch)
+    patch.include(replies.plan)
     for stream in (_Chunked, _Streamed):
         patch.knows_body(stream, "_try_recovery")
         patch.replace(stream, "_run", _run)

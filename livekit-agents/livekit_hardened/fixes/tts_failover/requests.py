@@ -4,38 +4,47 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import re
 import sys
 import weakref
 from abc import abstractmethod
 from contextvars import ContextVar
 from typing import Any
 
-from livekit.agents import APIConnectOptions, metrics, tts
+from livekit.agents import APIConnectionError, APIConnectOptions, metrics, tts
 from livekit.agents.tts import fallback_adapter as upstream
 from livekit.agents.tts.stream_adapter import StreamAdapterWrapper
 from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
 from livekit.agents.utils import aio
 
 from ...patching import Patch, Slot, upstream_is_at_least
+from ...providers import reply, voice_watch
 from ...providers.attempt import Attempt, OutputDue, current_attempt, follow
 from ...providers.audio import Audio, resampled, start_over
 from ...providers.health import Health
+from ...providers.passage import LETTER, SENTENCE_END, Passage
 from ...providers.probe import start_probe
 from ...providers.request import Request
+from ...runtime.logs import guard
 
 _Chunked = upstream.FallbackChunkedStream
 _Streamed = upstream.FallbackSynthesizeStream
-
-_WORD = re.compile(r"\w")
-# A tokenizer knows that a sentence has ended only when the next one begins.
-_WHOLE_SENTENCE = re.compile(r"[.!?\u2026\u061f\u0964]\W?\s+\S|[\u3002\uff01\uff1f]\s*\S")
 
 # On the stream of one sentence: how often the consumer has been given its opening.
 _openings = Slot[int]("openings")
 _MOST_OPENINGS = 2
 # On an attempt. ElevenLabs' plugin, for one, ends its segment in a `finally`.
 _ended_in_error = Slot[bool]("ended_in_error")
+
+
+class BrokeOff(APIConnectionError):
+    """It has no `__cause__`, which would put the provider's words in its text."""
+
+    def __init__(self) -> None:
+        super().__init__("the TTS failed after its audio had begun", retryable=False)
+
+
+class _Text(aio.Chan[Any]):
+    """A provider's input, with its flushes. `tts_audio` mends those of upstream's own class."""
 
 
 class Synthesis(Request[tts.SynthesizedAudio]):
@@ -45,6 +54,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         self._takes_frames = upstream_is_at_least("1.8.3")
         self._serving: list[Any] = []
         self._has_last_frame = False
+        self._leader: Attempt
 
     @abstractmethod
     def _ask(self, attempt: Attempt) -> Audio: ...
@@ -53,9 +63,11 @@ class Synthesis(Request[tts.SynthesizedAudio]):
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
         """Whether the provider may begin this sentence again, having died in the middle of it."""
 
-    def is_whole(self, attempt: Attempt) -> bool:
-        """Whether this attempt, which led and then failed, had given all its audio."""
-        return self._has_last_frame and not _ended_in_error.get(attempt)
+    def is_whole(self) -> bool:
+        """Whether the attempt that led has given all its audio, though it may then have failed."""
+        # An adapter within this one ends its segment before it raises.
+        is_cut = _ended_in_error.get(self._leader) or type(self._leader.error) is BrokeOff
+        return self._has_last_frame and not is_cut
 
     def _has_all_text(self) -> bool:
         return True
@@ -72,7 +84,8 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         rate = self.health.adapter.sample_rate
         return resampled(audio, rate) if status.needs_resampling else audio
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
+        vars(self).pop("_leader", None)  # or only the collector would free the streams
         while self._serving:
             self._serving.pop().serving -= 1
 
@@ -80,6 +93,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         return output.frame.samples_per_channel > 0
 
     async def begin_output(self, attempt: Attempt) -> None:
+        self._leader = attempt
         if upstream_is_at_least("1.6.10"):
             self.health.adapter._active_instance = attempt.provider
 
@@ -135,43 +149,72 @@ class StreamedSynthesis(Synthesis):
         super().__init__(health, stream._conn_options.timeout, emitter)
         self._stream = stream
         self._text: list[str] = []
-        self._inputs: dict[Attempt, aio.Chan[Any]] = {}
+        self._flushes: list[object] = []
+        """Upstream takes no text after one."""
+        self._inputs: dict[Attempt, _Text] = {}
+        self._passages: dict[Attempt, Passage] = {}
+        self._passage = Passage()
         self._has_sentence = False
         self._to_probe: list[tts.TTS[Any]] = []
-        self._sharing = asyncio.create_task(self._share_text())
+        self._resumes = voice_watch.RESUME in voice_watch.enabled and reply.is_in_reply()
+        # Text goes straight on to the providers, with no task to wake for each word.
+        while not stream._input_ch.empty():
+            self._share(stream._input_ch.recv_nowait())
+        vars(stream._input_ch).update(send_nowait=self._share, close=self._end_text)
 
-    async def _share_text(self) -> None:
-        async for item in self._stream._input_ch:
-            for text in self._inputs.values():
-                text.send_nowait(item)
-            if isinstance(item, str):
-                self._text.append(item)
-                if self._has_sentence or not _WHOLE_SENTENCE.search("".join(self._text[-8:])):
-                    continue
-                self._has_sentence = True
-            self._tell_race()
+    def _share(self, item: object) -> None:
+        for text in self._inputs.values():
+            text.send_nowait(item)
+        if isinstance(item, str):
+            self._text.append(item)
+            if self._has_sentence or not SENTENCE_END.search("".join(self._text[-8:])):
+                return
+            self._has_sentence = True
+        else:
+            self._flushes.append(item)
+        self._note_due()
+
+    def _end_text(self) -> None:
+        aio.Chan.close(self._stream._input_ch)
         for text in self._inputs.values():
             text.close()
-        self._tell_race()
+        self._note_due()
+
+    def _note_due(self) -> None:
+        with guard("timing a request"):
+            for attempt in self._inputs:
+                attempt.observe()
 
     def _has_all_text(self) -> bool:
-        return self._stream._input_ended
+        return self._stream._input_ch.closed
 
-    def _tell_race(self) -> None:
-        """Audio may have become due."""
-        for attempt in self._inputs:
-            attempt.on_news()
+    def _rest(self) -> Passage:
+        return self._passage.rest("".join(self._text))
+
+    def is_whole(self) -> bool:
+        is_all_said = self._has_all_text() and self._rest().start == sum(map(len, self._text))
+        return is_all_said or super().is_whole()
+
+    def may_start_over(self) -> bool:
+        return self._resumes and not (self.has_resumed or self.is_whole())
+
+    def may_pause(self, provider: tts.TTS[Any]) -> bool:
+        """One that is given a sentence at a time may be a local model, at work on a long one."""
+        return isinstance(provider, tts.StreamAdapter) or not provider.capabilities.streaming
 
     def _ask(self, attempt: Attempt) -> Audio:
-        text = aio.Chan[Any]()
-        for token in self._text:
-            text.send_nowait(token)
-        if attempt.is_probe or self._sharing.done():
+        text, tokens = _Text(), self._text
+        if self.plays_until and not attempt.is_probe:
+            rest = self._passages[attempt] = self._rest()
+            tokens = ["".join(tokens)[rest.start :]]
+        for item in (*tokens, *self._flushes):
+            text.send_nowait(item)
+        if attempt.is_probe or self._has_all_text():
             text.close()
         if not attempt.is_probe:
             self._inputs[attempt] = text
             if self.output_due(attempt) > attempt.due:  # text came while its task was starting
-                attempt.on_news()
+                attempt.observe()
         retries = 0 if attempt.is_probe else self.health.adapter._max_retry_per_tts
         options: APIConnectOptions = dataclasses.replace(
             self._stream._conn_options, max_retry=retries
@@ -182,29 +225,39 @@ class StreamedSynthesis(Synthesis):
 
     async def begin_output(self, attempt: Attempt) -> None:
         await super().begin_output(attempt)
+        if attempt in self._passages:
+            self._passage, self.has_resumed = self._passages[attempt], True
         # The adapter's time to first byte counts from the first text that any provider was sent.
         sent = [a.stream._started_time for a in self._inputs if a.stream and a.stream._started_time]
         if sent and upstream_is_at_least("1.6.5"):
             self._stream._started_time = min(self._stream._started_time or sent[0], *sent)
 
+    def deliver(self, output: tts.SynthesizedAudio) -> None:
+        self._passage.pass_on(output.frame)
+        super().deliver(output)
+
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
-        return _count_opening(sentence) < _MOST_OPENINGS
+        if self.may_start_over() and self.health.has_backup_for(attempt.provider):
+            return False  # the one repeat is better spent on that
+        self.has_resumed = True
+        return attempt not in self._passages and _count_opening(sentence) < _MOST_OPENINGS
 
     def output_due(self, attempt: Attempt) -> OutputDue:
         """Until its text has ended, a provider may be waiting for more."""
-        stream: tts.SynthesizeStream = attempt.stream or self._stream
-        if self._stream._input_ended:
+        if self._has_all_text():
             return OutputDue.CERTAINLY
         if self.plays_until:
             return OutputDue.NO
-        if any(_WORD.search(text) for text in self._stream._mtc_pending_texts):  # those flushed
+        if self._flushes and any(map(LETTER.search, self._text)):
+            return OutputDue.LIKELY
+        if not self._has_sentence:
+            return OutputDue.NO
+        if (stream := attempt.stream) is None:
             return OutputDue.LIKELY
         # One that has read the text and sent none of it is collecting more. One that has not read
         # it is still connecting.
         is_busy = _has_sent_text(stream) or not stream._input_ch.empty() or attempt.is_retrying
-        if self._has_sentence:
-            return OutputDue.LIKELY if is_busy else OutputDue.SOON
-        return OutputDue.NO
+        return OutputDue.LIKELY if is_busy else OutputDue.NO
 
     def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics | None:
         stream: tts.SynthesizeStream | None = loser.stream
@@ -216,10 +269,12 @@ class StreamedSynthesis(Synthesis):
         """It has to wait for the text."""
         self._to_probe.append(provider)
 
-    async def aclose(self) -> None:
-        await super().aclose()
-        await aio.cancel_and_wait(self._sharing)
-        self._inputs.clear()  # or only the collector would free the streams
+    def close(self) -> None:
+        super().close()
+        for name in ("send_nowait", "close"):
+            del vars(self._stream._input_ch)[name]
+        self._inputs.clear()
+        self._passages.clear()
         if self._text:
             for provider in self._to_probe:
                 start_probe(self, provider)
@@ -251,6 +306,14 @@ def _note_try(self: tts.AudioEmitter, *_: object, **__: object) -> None:
         _last_try.set(weakref.ref(self))
 
 
+def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
+    """Until now it was collecting text, or connecting. The hedge delay counts from here."""
+    attempt = None if self._started_time else current_attempt()
+    if attempt and attempt.stream is self and attempt.due is not OutputDue.CERTAINLY:
+        attempt.due = OutputDue.NO
+        attempt.observe()
+
+
 def _note_end(self: tts.AudioEmitter, *_: object, **__: object) -> None:
     if sys.exc_info()[1] and (attempt := current_attempt()):
         _ended_in_error.set(attempt, True)
@@ -272,5 +335,6 @@ def plan(patch: Patch) -> None:
     patch.before(tts.AudioEmitter, "__init__", _note_try)
     patch.before(tts.AudioEmitter, "end_segment", _note_end)
     patch.before(tts.AudioEmitter, "end_input", _note_end)
+    patch.before(tts.SynthesizeStream, "_mark_started", _note_sent)
     patch.before(tts.ChunkedStream, "_emit_error", _limit_retries)
     follow(patch, tts.TTS, tts.ChunkedStream, tts.SynthesizeStream)

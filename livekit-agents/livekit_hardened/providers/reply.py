@@ -1,4 +1,4 @@
-"""Tells a session that its TTS adapter broke off in mid-reply.
+"""Which TTS requests speak a session's reply, and telling it that its adapter broke off.
 
 To raise, as a lone TTS does, would also stop the LLM and lose the reply's tool calls, where stock's
 adapter lets both go on. So the stream ends quietly, and the message is marked as interrupted.
@@ -14,11 +14,11 @@ from typing import Any
 from livekit.agents import AgentSession, llm
 from livekit.agents.voice import agent_activity
 
-from ...aio.waiting import Task
-from ...patching import Original, Patch, Slot, upstream_is_at_least
-from ...providers.attempt import current_attempt
-from ...session.call import Call, current_claim
-from ...session.tasks import Claim, Role
+from ..aio.waiting import Task
+from ..patching import Original, Patch, Slot, upstream_is_at_least
+from ..session.call import Call, current_claim
+from ..session.tasks import Claim, Role
+from .attempt import current_attempt
 
 
 @dataclass
@@ -33,6 +33,11 @@ class Reply:
 
 _reply: ContextVar[Reply | None] = ContextVar("reply", default=None)
 _is_cut = Slot[bool]("cut")  # on a speech, until its message is added
+
+
+def is_in_reply() -> bool:
+    """Then audio is for a listener. Elsewhere it may be for a file, which a repeat would spoil."""
+    return (reply := _reply.get()) is not None and not reply.is_over
 
 
 def join_reply() -> Reply | None:

@@ -1,0 +1,96 @@
+"""Defect: an LLM request that is accepted and never answered costs the caller a whole timeout.
+
+Guarantee: a repeatable model that is unusually silent is asked again, and the first to answer
+serves. See docs/failover.md. Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+from livekit.agents import llm
+from livekit.agents.utils import aio
+
+from ..aio import internals
+from ..patching import Patch, Slot
+from ..providers import repeatable
+from ..providers.connections import retire_connections
+from ..providers.watch import Watch, mute, unmute, watch_streams
+from ..session import lifecycle
+
+_is_copy = Slot[bool]("copy")
+
+
+class _ChatWatch(Watch[llm.LLMStream]):
+    """The second request is a copy of the stream as it was before it ran: in effect, a retry."""
+
+    kind = "llm"
+
+    def __init__(self, stream: llm.LLMStream) -> None:
+        self._fields, self._items = vars(stream).copy(), stream._chat_ctx.items.copy()
+        super().__init__(stream, stream._llm)
+        self._silent_since = self._looked_at = self._due_since
+        self._awaited: object = None
+        self._look_at(self._due_since + self._delay / 2)
+
+    def _on_output(self, output: llm.ChatChunk) -> None:
+        type(self._channel).send_nowait(self._channel, output)
+        if _is_content(output):
+            self._pace.note_answer(self._loop.time() - self._due_since)
+            self.end()
+
+    def _look(self) -> None:
+        # A plugin yields nothing while a model reasons, but its task wakes up as it receives.
+        awaited, now = internals.awaited_by(self._first), self._loop.time()
+        if isinstance(awaited, asyncio.Task):
+            awaited = internals.awaited_by(awaited)
+        if self._awaited is None or awaited is not self._awaited:
+            self._silent_since = self._looked_at
+        self._awaited, self._looked_at = awaited, now
+        overdue_at = self._silent_since + self._delay
+        if self._has_come(overdue_at) and self._is_repeatable():
+            self._call_backup()
+            self._ask_again(self._request)
+
+    def _is_repeatable(self) -> bool:
+        stream = self._stream
+        options = getattr(stream, "_extra_kwargs", None)
+        is_unchanged = stream._chat_ctx.items == self._items
+        return is_unchanged and repeatable.may_ask_twice(self._provider, stream._tools, options)
+
+    async def _request(self) -> None:
+        copy, held = object.__new__(type(self._stream)), list[llm.ChatChunk]()
+        vars(copy).update(self._fields, _event_ch=type(self._channel)())
+        own_channel: aio.Chan[llm.ChatChunk] = copy._event_ch
+        task, began = asyncio.current_task(), self._loop.time()
+
+        def hold(chunk: llm.ChatChunk) -> None:
+            held.append(chunk)
+            if _is_content(chunk) and task is self._second:
+                self._pace.note_answer(self._loop.time() - began)
+                self._take_over()
+                unmute(copy)
+                vars(own_channel)["send_nowait"] = self._channel.send_nowait
+                copy._event_ch = self._channel
+                while held:
+                    self._channel.send_nowait(held.pop(0))
+
+        vars(own_channel)["send_nowait"] = hold
+        _is_copy.set(copy, True)
+        mute(copy)
+        await retire_connections(self._provider)
+        await copy._main_task()
+
+
+def _is_content(chunk: llm.ChatChunk) -> bool:
+    return bool(chunk.delta and (chunk.delta.content or chunk.delta.tool_calls))
+
+
+def _begin(stream: llm.LLMStream) -> None:
+    if repeatable.is_official(type(stream._llm).__module__) and not _is_copy.get(stream):
+        _ChatWatch(stream)
+
+
+def plan(patch: Patch) -> None:
+    patch.include(lifecycle.plan)
+    watch_streams(patch, llm.LLMStream, _begin)

@@ -1,0 +1,281 @@
+"""The watch on a TTS's streams, for two fixes: one before the first audio, and one after it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from functools import partial
+from typing import Any
+
+from livekit.agents import APIError, metrics, tts
+from livekit.agents.metrics.base import Metadata
+from livekit.agents.tts.tts import _ChunkedStreamFromStream
+from livekit.agents.utils import aio
+
+from ..patching import Patch, Slot
+from ..runtime.logs import guard, logger
+from ..session import lifecycle
+from . import repeatable, reply
+from .connections import retire_connections
+from .passage import LETTER, SENTENCE_END, Passage
+from .watch import Watch, mute, unmute, watch_of, watch_streams
+
+_Stream = tts.ChunkedStream | tts.SynthesizeStream
+
+HEDGING, RESUME = "tts_hedging", "tts_resume"
+enabled: set[str] = set()
+
+# What a stream takes from its TTS when it is made. The application may have changed that since.
+_OPTIONS = ("_opts", "_expressive", "_markup_key")
+# On a second request's stream: whether it says again what the first had begun.
+_repeats = Slot[bool]("repeats")
+# On a TTS: the fewest seconds for a word in any text that it has finished.
+_briskest = Slot[float]("briskest")
+_FASTER_THAN_ANY_VOICE, _BRISKNESS_MARGIN = 0.1, 0.85
+
+
+class _VoiceWatch(Watch[_Stream]):
+    kind = "tts"
+
+    def __init__(self, stream: _Stream) -> None:
+        super().__init__(stream, stream._tts)
+        self._passage, self._plays_until = Passage(), 0.0
+        self._has_sent = False
+        self._may_resume = RESUME in enabled and reply.is_in_reply()
+        self._look_at(self._due_since + self._delay)
+
+    @property
+    def _text(self) -> str:
+        stream = self._stream
+        return stream.input_text if isinstance(stream, tts.ChunkedStream) else _text_of(stream)
+
+    # When audio is due
+
+    def note_sent(self) -> None:
+        if not self._has_sent:
+            self._has_sent = True
+            self._restart_clock()
+
+    def note_flush(self) -> None:
+        if not (self._has_all_text() or (self._timer and self._is_due())):
+            self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self._due_since = self._loop.time()
+        self._look_at(self._due_since + self._delay)
+
+    def _has_all_text(self) -> bool:
+        """Upstream takes no more after a flush."""
+        return isinstance(self._stream, tts.ChunkedStream) or _is_flushed(self._stream)
+
+    def _is_due(self) -> bool:
+        stream = self._stream
+        if isinstance(stream, tts.ChunkedStream) or self._has_all_text():
+            return bool(LETTER.search(self._text))
+        if self._passage.seconds:  # it may be waiting for more
+            return False
+        if self._has_sent:
+            return bool(SENTENCE_END.search(self._text))
+        return not stream._input_ch.empty()  # it is still connecting
+
+    def _on_output(self, output: tts.SynthesizedAudio) -> None:
+        type(self._channel).send_nowait(self._channel, output)
+        now, before = self._loop.time(), self._passage.seconds
+        self._passage.pass_on(output.frame)
+        self._plays_until = max(self._plays_until, now) + self._passage.seconds - before
+        if self._second:
+            self._drop_second()
+        if not before:
+            self._pace.note_answer(now - self._due_since)
+            self._delay = self._usual
+            if not self._may_resume:
+                self.end()
+        elif output.is_final and (words := len(self._text.split())):
+            briskest = _briskest.get(self._provider) or math.inf
+            _briskest.set(self._provider, min(briskest, self._passage.seconds / words))
+        if self._timer is None and self._may_resume and self._has_all_text():
+            self._look_at(self._plays_until + self._delay)
+
+    # Silence
+
+    def _look(self) -> None:
+        if not self._is_due():
+            if self._has_sent and not self._passage.seconds:  # half a sentence
+                self._restart_clock()
+        elif not self._has_come(max(self._due_since, self._plays_until) + self._delay):
+            return
+        elif repeatable.may_ask_twice(self._provider):
+            if self._passage.seconds:
+                self._end_stall()
+            elif HEDGING in enabled and _repeats.get(self._stream) is None:
+                self._call_backup()
+                self._ask_again(partial(self._request, Passage()))
+
+    def _end_stall(self) -> None:
+        rest, text = self._rest(), self._text
+        # If only the provider's goodbye is late, to go on would say the end twice.
+        per_word = (_briskest.get(self._provider) or _FASTER_THAN_ANY_VOICE) * _BRISKNESS_MARGIN
+        is_short = self._passage.seconds < per_word * len(text.split())
+        if rest.start == len(text) or not (is_short or self._passage.is_timed(text)):
+            return
+        if self._has_backup():
+            self._call_backup(wait=0)
+        elif self._may_go_on(rest):
+            self._ask_again(partial(self._request, rest))
+
+    # Failure
+
+    def note_error(self, error: Exception, recoverable: bool) -> bool:
+        """Upstream itself retries a chunked request, and a streamed one that has no audio yet."""
+        super().note_error(error, recoverable)
+        if recoverable or isinstance(self._stream, tts.ChunkedStream):
+            return recoverable
+        if not (self._may_resume and self._passage.seconds) or self._has_backup():
+            return False
+        rest = self._rest()
+        if rest.start == len(self._text) and self._has_all_text():
+            self._start_second(_nothing())
+        elif isinstance(error, APIError) and error.retryable and self._may_go_on(rest):
+            logger.info("%s broke off; going on from that sentence", self._provider.label)
+            self._start_second(self._request(rest, is_needed=True))
+        else:
+            return False
+        self._take_over(cancel=False)
+        return True
+
+    def _rest(self) -> Passage:
+        if isinstance(self._stream, tts.ChunkedStream):  # it starts over, as its retries do
+            return Passage()
+        return self._passage.rest(self._text)
+
+    def _has_backup(self) -> bool:
+        """Then the adapter's race goes on with that."""
+        attempt = self._attempt
+        return attempt is not None and attempt.request.health.has_backup_for(attempt.provider)
+
+    def _may_go_on(self, rest: Passage) -> bool:
+        """No sentence is begun a third time."""
+        if self._attempt and self._attempt.request.has_resumed:
+            return False
+        is_stuck_on_it = _repeats.get(self._stream) and not rest.start
+        allows_retries = self._stream._conn_options.max_retry > 0
+        return allows_retries and not is_stuck_on_it and repeatable.may_ask_twice(self._provider)
+
+    # The second request
+
+    async def _request(self, passage: Passage, *, is_needed: bool = False) -> None:
+        first, channel, task = self._stream, self._channel, asyncio.current_task()
+        await retire_connections(self._provider)
+        second, began, serves = self._open(passage.start), self._loop.time(), is_needed
+        if not is_needed:
+            mute(second)
+        async with second:
+            try:
+                async for audio in second:
+                    if not serves:
+                        if task is not self._second:  # it has ignored its cancellation
+                            return
+                        serves = True
+                        self._take_over()
+                        unmute(second)
+                        vars(channel)["send_nowait"] = lambda _: None  # for the first's emitter
+                        self._count(first, self._due_since, self._passage.seconds)
+                    if self._attempt and self._passage.seconds:
+                        self._attempt.request.has_resumed = True
+                    passage.pass_on(audio.frame)
+                    aio.Chan.send_nowait(channel, audio)
+            finally:
+                if not serves:
+                    self._count(second, began, 0.0)
+
+    def _open(self, start: int) -> _Stream:
+        first, provider = self._stream, self._stream._tts
+        second: _Stream
+        if isinstance(first, tts.ChunkedStream):
+            second = provider.synthesize(first.input_text, conn_options=first._conn_options)
+        else:
+            second = provider.stream(conn_options=first._conn_options)
+            share_input(first, second, start)
+        vars(second).update({name: vars(first)[name] for name in _OPTIONS if name in vars(first)})
+        _repeats.set(second, bool(self._passage.seconds))
+        return second
+
+    def _count(self, loser: _Stream, began: float, seconds: float) -> None:
+        """In place of upstream's metrics, which would be missing, or have a `ttfb` of -1."""
+        provider, waited = self._provider, self._loop.time() - began
+        loser._current_attempt_has_error = True
+        if not loser._started_time:  # it had sent no text
+            return
+        with guard("counting a cancelled request"):
+            usage = metrics.TTSMetrics(
+                label=provider.label,
+                request_id="",
+                timestamp=time.time(),
+                ttfb=waited,
+                duration=waited,
+                audio_duration=seconds,
+                cancelled=True,
+                characters_count=len(getattr(loser, "_pushed_text", self._text)),
+                streamed=isinstance(loser, tts.SynthesizeStream),
+                metadata=Metadata(model_name=provider.model, model_provider=provider.provider),
+            )
+            provider.emit("metrics_collected", usage)
+
+
+async def _nothing() -> None:
+    pass
+
+
+def _text_of(stream: tts.SynthesizeStream) -> str:
+    return "".join(item for item in stream._input_buffer if isinstance(item, str))
+
+
+def _is_flushed(stream: tts.SynthesizeStream) -> bool:
+    return stream._input_ch.closed or bool(stream._num_segments and not stream._mtc_text)
+
+
+def share_input(first: tts.SynthesizeStream, second: tts.SynthesizeStream, start: int) -> None:
+    """Give the second stream the first's text from `start`, and whatever is yet to come."""
+    channel = first._input_ch
+
+    def send(item: Any) -> None:
+        aio.Chan.send_nowait(channel, item)
+        second.push_text(item) if isinstance(item, str) else second.flush()
+
+    def close() -> None:
+        aio.Chan.close(channel)
+        second.end_input()
+
+    second.push_text(_text_of(first)[start:])
+    if channel.closed:
+        second.end_input()
+    elif _is_flushed(first):
+        second.flush()
+    vars(channel).update(send_nowait=send, close=close)
+
+
+def _begin(stream: _Stream) -> None:
+    # A request that only wraps a stream leaves it to that stream's watch.
+    is_wrapper = isinstance(stream, _ChunkedStreamFromStream)
+    if repeatable.is_official(type(stream._tts).__module__) and not is_wrapper:
+        _VoiceWatch(stream)
+
+
+def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
+    if isinstance(watch := watch_of.get(self), _VoiceWatch):
+        watch.note_sent()
+
+
+def _note_flush(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
+    if isinstance(watch := watch_of.get(self), _VoiceWatch):
+        watch.note_flush()
+
+
+def plan(patch: Patch) -> None:
+    patch.include(lifecycle.plan)
+    patch.include(reply.plan)
+    for streams in (tts.ChunkedStream, tts.SynthesizeStream):
+        watch_streams(patch, streams, _begin)
+    patch.before(tts.SynthesizeStream, "_mark_started", _note_sent)
+    patch.before(tts.SynthesizeStream, "flush", _note_flush)

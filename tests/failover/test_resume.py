@@ -1,0 +1,182 @@
+"""A TTS that stalls or drops in mid-reply: the reply goes on from the broken sentence."""
+
+import asyncio
+import random
+
+import pytest
+from livekit.agents import APIConnectionError, APIError, APIStatusError, tts
+from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT, TimedString
+from livekit.agents.voice import io
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults.audio import tone
+
+from call_rig import CallRig
+from livekit_hardened.confirm.support import speak
+from livekit_hardened.providers.passage import Passage
+from support import ends_within, settle
+
+regression = pytest.mark.regression
+
+SENTENCES = [
+    "We are open from nine to five on all weekdays. ",
+    "On Saturdays the shop closes at two sharp. ",
+    "Is there anything else you need today?",
+]
+TEXT, WORD = "".join(SENTENCES), 0.4  # 25 words, and the seconds for each
+REFUSAL = APIStatusError("out of credit", status_code=402, retryable=False)
+
+
+def voice(faults, name="tts", *, timed=True, breaks=(), how="drops", cls=fakes.TTS):
+    """Its requests break off after so many words. Timings run two words ahead of the audio."""
+    provider, breaks = cls(faults, name=name), iter(breaks)
+    provider.capabilities.aligned_transcript = timed
+
+    async def speak(path, text, emitter):
+        provider.requests.append(text)
+        emitter.initialize(
+            request_id="r", sample_rate=24000, num_channels=1, mime_type="audio/pcm", stream=True
+        )
+        emitter.start_segment(segment_id="s")
+        words, limit = text.split(), next(breaks, None)
+        for n, word in enumerate(words[: limit and limit + 2] if timed else ()):
+            emitter.push_timed_transcript(TimedString(f"{word} ", n * WORD, (n + 1) * WORD))
+        emitter.push(b"\1\0" * round(24000 * WORD) * len(words[:limit]))
+        emitter.flush()
+        if limit:
+            await asyncio.sleep({"stalls": 1000, "is late": 15}.get(how, 0.5))
+            if how != "is late":
+                raise REFUSAL if how == "refuses" else APIConnectionError()
+
+    provider._speak = speak
+    return provider
+
+
+class Captions(io.TextOutput):
+    def __init__(self):
+        super().__init__(label="captions", next_in_chain=None)
+        self.words = []
+
+    async def capture_text(self, text):
+        self.words.append(text)
+
+    def flush(self):
+        pass
+
+
+async def say(faults, provider, *, within=30):
+    call = CallRig(faults, tts=provider, use_tts_aligned_transcript=True)
+    call.session.output.transcription = call.captions = Captions()
+    await call.start()
+    await ends_within(within, call.session.say(TEXT).wait_for_playout())
+    await call.session.aclose()
+    await settle()
+    assert faults.still_open == []
+    return call
+
+
+def assert_said_once(call):
+    [message] = call.session.history.messages()
+    assert (message.text_content.strip(), message.interrupted, call.fatal) == (TEXT, False, [])
+    assert "".join(call.captions.words).strip() == TEXT
+
+
+@regression
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("how", ["drops", "stalls"])
+@pytest.mark.parametrize("where", ["alone", "alone in an adapter", "with a backup"])
+async def test_it_goes_on_after_12_of_25_words(faults, where, how, timed):
+    last = provider = primary = voice(faults, timed=timed, breaks=[None, 12], how=how)
+    await say(faults, primary)  # which shows how fast it speaks
+    if where == "with a backup":
+        provider = tts.FallbackAdapter([primary, last := voice(faults, "backup", timed=timed)])
+    elif where == "alone in an adapter":
+        provider = tts.FallbackAdapter([primary])
+    # Without timings, 12 words take as long as a slow voice needs for the first sentence.
+    rest = "".join(SENTENCES[timed:])
+    seconds = (12 + len(rest.split())) * WORD
+    call = await say(faults, provider, within=seconds + 2.2 * (how == "stalls") + 0.2)
+    assert last.requests[-1] == rest
+    assert call.speaker.played == pytest.approx(seconds, abs=0.05)
+    assert_said_once(call)
+    if timed:  # the last word is timed by the audio that the caller gets
+        assert call.captions.words[-1].end_time == pytest.approx(seconds, abs=0.05)
+
+
+@regression
+async def test_without_timings_a_late_break_repeats_only_part(faults):
+    provider = voice(faults, timed=False, breaks=[23])
+    assert_said_once(await say(faults, provider))
+    assert provider.requests[-1] == "".join(SENTENCES[1:])
+
+
+@regression
+async def test_it_goes_on_again_while_it_gets_further(faults):
+    provider = voice(faults, breaks=[12, 9])
+    assert_said_once(await say(faults, provider))
+    assert list(provider.requests) == ["".join(SENTENCES[n:]) for n in range(3)]
+
+
+@regression
+async def test_no_sentence_is_begun_a_third_time(faults):
+    provider = voice(faults, breaks=[12, 3, 3])
+    call = await say(faults, provider)
+    assert (len(provider.requests), call.fatal) == (2, ["tts"])
+
+
+@regression
+@pytest.mark.parametrize("adapter", [False, True])
+async def test_a_voice_that_said_it_all_and_then_drops_is_not_cut(faults, adapter):
+    provider, backup = voice(faults, breaks=[25]), voice(faults, "backup")
+    call = await say(faults, tts.FallbackAdapter([provider, backup]) if adapter else provider)
+    assert_said_once(call)
+    assert (len(provider.requests), len(backup.requests)) == (1, 0)
+
+
+@pytest.mark.parametrize("timed", [True, False])
+async def test_a_late_goodbye_repeats_nothing(faults, timed):
+    provider = voice(faults, timed=timed, breaks=[25], how="is late")
+    assert_said_once(await say(faults, provider))
+    assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("why", ["refuses", "its own class"])
+async def test_it_is_not_asked_again(faults, why):
+    cls = type("Own", (fakes.TTS,), {}) if why == "its own class" else fakes.TTS
+    provider = voice(faults, breaks=[12], how=why, cls=cls)
+    call = await say(faults, provider)
+    assert (len(provider.requests), call.fatal) == (1, ["tts"])
+
+
+@regression
+async def test_a_backup_goes_on_for_a_voice_of_any_class(faults):
+    own = voice(faults, breaks=[12], cls=type("Own", (fakes.TTS,), {}))
+    assert_said_once(await say(faults, tts.FallbackAdapter([own, backup := voice(faults, "b")])))
+    assert list(backup.requests) == ["".join(SENTENCES[1:])]
+
+
+async def test_audio_that_is_no_reply_is_never_repeated(faults):
+    provider = voice(faults, breaks=[12])
+    with pytest.raises(APIError):
+        await speak(provider, "stream", TEXT)
+    assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("timings", ["true", "none", "numbers spelt out", "by sentence"])
+def test_no_word_is_ever_skipped(timings):
+    chance = random.Random(0)
+    vocabulary = {"a": 0.2, "table": 0.5, "tomorrow": 0.8, "4111": 2.2, "IBM": 1.3, "预订": 0.9}
+    for _ in range(200):
+        text, words, ends, clock, base = "", [], [], 0.0, 0.0
+        for word in chance.choices(list(vocabulary), k=20):
+            began, clock = clock, clock + vocabulary[word] * chance.uniform(0.5, 1)
+            spelt = "four ones" if (word, timings) == ("4111", "numbers spelt out") else word
+            words.append(TimedString(f"{spelt} ", began - base, clock - base))
+            ends.append((len(text), clock))
+            text += word + chance.choice([" ", " ", ". "])
+            base = clock if timings == "by sentence" and text.endswith(". ") else base
+        passage, frame = Passage(), tone()
+        frame.userdata[USERDATA_TIMED_TRANSCRIPT] = [] if timings == "none" else words
+        passage.pass_on(frame)
+        passage.seconds = heard = chance.uniform(0, clock - 0.1)
+        first_unheard = next(place for place, end in ends if end > heard + 0.05)
+        assert passage.rest(text).start <= first_unheard
