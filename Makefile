@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
+.PHONY: record
 .PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
 .PHONY: test-all test-each-fix test-monitoring mutate
 .PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
@@ -56,6 +57,11 @@ test-plugins:
 # Many small edits to a copy of upstream, each of which must be harmless or noticed.
 test-seams: env
 	$(BIN)/pytest tests/seams $(ARGS)
+
+# Rewrites patching/record.json. ARGS names further Pythons whose compilers it is to know.
+record: | $(UV)
+	@$(MAKE) --silent --no-print-directory env VENV=.venv-record
+	PYTHONPATH=.ci:tests .venv-record/bin/python .ci/record/main.py $(UV) .venv-record/bin/python $(ARGS)
 
 # What has changed under the fixes in UPSTREAM, since the newest tested release or the one in ARGS.
 changes: env

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import livekit_hardened
 from livekit_hardened import registry
+from livekit_hardened.patching import record
 
 # A close can be held up by whatever these wait for, whether or not a fix wraps it.
 WATCHED = re.compile(r"voice/|ipc/|job\.py|.*fallback_adapter\.py")
@@ -39,8 +40,12 @@ def functions(package):
 
 def fixes_by_function():
     users = {}
-    for fix, names in registry.checked_names.items():
-        for owner, name in names:
+    for fix, plan in registry.plans.items():
+        for fact in record.facts_for(fix, registry.NEWEST_TESTED):
+            module, _, name = re.sub(r"^async |[( ].*", "", fact).partition(":")
+            file = module.removeprefix("livekit.agents.").replace(".", "/") + ".py"
+            users.setdefault((file, name), set()).add(fix)
+        for owner, name in plan.names:
             for cls in getattr(owner, "__mro__", [None]):
                 module = cls.__module__ if cls else getattr(owner, "__name__", "")
                 file = module.removeprefix("livekit.agents.").replace(".", "/") + ".py"

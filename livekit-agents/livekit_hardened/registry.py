@@ -6,15 +6,15 @@ import functools
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 from .patching import Patch
+from .patching.record import RECORD
 from .patching.releases import parse_release
 from .runtime import settings
 from .runtime.logs import log_own_error
 from .runtime.status import FixStatus, states
 
-OLDEST_TESTED, NEWEST_TESTED = "1.6.4", "1.9.0"
+OLDEST_TESTED, *_, NEWEST_TESTED = RECORD["releases"]
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ _FIXES = (
     _Fix("startup_log", "the worker logs the state of the fixes"),
 )
 
-checked_names: dict[str, list[tuple[Any, str]]] = {}
-"""What each fix looked for in upstream, for `make changes`."""
+plans: dict[str, Patch] = {}
+"""By fix, for `make record` and `make changes`."""
 
 
 def install() -> None:
@@ -132,12 +132,12 @@ def _apply(fix: _Fix, release: str, *, disabled_by: str | None) -> FixStatus:
         reason = f"not offered before {fix.offered_from}"
         return FixStatus(fix.name, "unavailable", reason, needed=False)
 
-    patch = Patch(log_own_error)
+    patch = plans[fix.name] = Patch(log_own_error)
     try:
         importlib.import_module(f"{__package__}.fixes.{fix.name}").plan(patch)
+        patch.as_recorded(fix.name)
     except Exception as error:  # upstream has changed; the application's import must survive it
         patch.problems.append(f"{type(error).__name__}: {error}")
-    checked_names[fix.name] = patch.names
     if patch.problems:
         return FixStatus(fix.name, "unavailable", "; ".join(dict.fromkeys(patch.problems)))
     patch.commit()

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import io
+import os
 
+import pytest
 from livekit import rtc
 from livekit.agents import Agent, AgentServer, JobExecutorType, llm, stt, tts, utils
 from livekit.agents.observability import Tagger
@@ -11,6 +14,7 @@ from livekit.plugins import faults as fakes
 from prometheus_client import REGISTRY
 
 from failover.rigs import Rig
+from layout import PACKAGE
 from livekit_hardened import (
     TeardownBudget,
     close_report,
@@ -367,8 +371,16 @@ PROGRAMS = {
 REAL_TIME = (job, healthy_job, metrics_export)
 
 
+def confirming_tests(fix):
+    """For a fix with no program here. They print, and a trial's output is its answer."""
+    file = PACKAGE / f"confirm/test_{fix}.py"
+    with contextlib.redirect_stdout(io.StringIO()):
+        return int(pytest.main(["-q", "-c", os.devnull, "-p", "no:cacheprovider", str(file)]))
+
+
 def result_of(fix):
-    program = PROGRAMS.get(fix) or globals()[fix]
+    if (program := PROGRAMS.get(fix) or globals().get(fix)) is None:
+        return "Error in its tests" if confirming_tests(fix) else "passed"
     try:
         return fakes.run(program(), virtual_time=program not in REAL_TIME)
     except Exception as error:

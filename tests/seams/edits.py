@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layout import PACKAGE, imported_closure
 from livekit_hardened import registry
-from livekit_hardened.patching.replaced_bodies import REVIEWED
+from livekit_hardened.patching.record import RECORD
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SESSION_FILES = re.compile(
@@ -46,7 +46,10 @@ def fixes_by_word():
     found = {}
     for fix in registry._FIXES:
         for module in imported_closure(f"fixes.{fix.name}"):
-            if module.parent.name != "aio" and module.parent != PACKAGE:
+            if (
+                module.parent.name not in ("aio", "patching", "runtime")
+                and module.parent != PACKAGE
+            ):
                 for word in words_of(module):
                     found.setdefault(word, set()).add(fix.name)
     return found
@@ -83,6 +86,21 @@ class Upstream:
     def edits(self):
         kinds = self.renames, self.keywords, self.parameters, self.task_names, self.task_creations
         return [edit for kind in (*kinds, self.bodies) for edit in kind()]
+
+    def with_other_prose(self):
+        """A new docstring in every function, and comments that look like code."""
+        files = {}
+        for file, text in self.texts.items():
+            changes = []
+            for node in ast.walk(ast.parse(text)):
+                first = node.body[0] if isinstance(node, FUNCTIONS) else None
+                if first and first.col_offset == node.col_offset + 4:  # on a line of its own
+                    line = min(n.lineno for n in (first, *getattr(first, "decorator_list", ())))
+                    indent = " " * first.col_offset
+                    prose = "" if ast.get_docstring(node) else f'{indent}"""Uses gather()."""\n'
+                    changes.append((line, 0, 0, f"{prose}{indent}# loop.create_task(x)\n"))
+            files[file] = splice(text, changes) + "\n# TaskGroup()\n"
+        return files
 
     def spliced(self, changes):
         files = {file for file, _ in changes}
@@ -183,7 +201,7 @@ class Upstream:
 
     def bodies(self):
         """A new first statement in each function whose work we do ourselves."""
-        for label in REVIEWED:
+        for label in RECORD["bodies"]:
             *_, owner, name = label.replace("StreamAdapter.", "STT.").split(".")
             for file, cls in self.definitions.get(owner, ()):
                 for function in (node for node in cls.body if getattr(node, "name", "") == name):

@@ -1,8 +1,10 @@
 """After any small edit to upstream, each fix either works as before or stands down."""
 
+import compileall
 import json
 import os
 import queue
+import random
 import shutil
 import subprocess
 import sys
@@ -25,6 +27,8 @@ KINDS = (
     "change the body",
 )
 FIXES = [fix.name for fix in status()]
+SAMPLE = 5
+"""Of each kind of edit."""
 WORKERS = min(os.cpu_count(), 4)
 
 
@@ -112,9 +116,37 @@ def test_there_are_edits_of_every_kind(edits):
     assert [kind for kind in KINDS if sum(name.startswith(kind) for name in names) < 4] == []
 
 
+def chosen(edits, wanted):
+    """All, those with `wanted` in their name, or a sample that changes with `SEED`."""
+    if wanted:
+        return [edit for edit in edits if wanted == "all" or wanted in edit.name]
+    edits = random.Random(os.environ.get("SEED", "0")).sample(edits, len(edits))
+    return [e for kind in KINDS for e in [e for e in edits if e.name.startswith(kind)][:SAMPLE]]
+
+
+def test_comments_and_docstrings_change_nothing(copies, outcomes, unedited):
+    [outcome] = outcomes([(Upstream(copies[0] / "livekit").with_other_prose(), FIXES, {})])
+    assert (outcome.get("down"), differences(outcome, unedited)) == ({}, [])
+
+
+def test_without_source_nothing_stands_down_but_a_new_body_is_noticed(tmp_path, edits):
+    [new_body] = [edit for edit in edits if edit.name.endswith("body of FallbackLLMStream._run")]
+    root = copy_upstream(tmp_path) / "livekit"
+    for file, text in new_body.files.items():
+        (root / file).write_text(text)
+    compileall.compile_dir(root, legacy=True, quiet=1)
+    for source in list(root.rglob("*.py")):
+        source.unlink()
+
+    program = "import livekit_hardened as h, livekit.agents as a; print(a.__file__[-4:], *(f.name"
+    program += " for f in h.status() if f.needed and f.state != 'active'))"
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert printed.split() == [".pyc", "llm_failover"]
+
+
 def test_each_edit_is_harmless_or_noticed(edits, outcomes, unedited):
-    """`EDITS` picks some by a part of their name."""
-    edits = [edit for edit in edits if os.environ.get("EDITS", "") in edit.name]
+    edits = chosen(edits, os.environ.get("EDITS", ""))
     results, problems = outcomes([(edit.files, edit.fixes, {}) for edit in edits]), []
     for edit, outcome in zip(edits, results, strict=True):
         problems += [f"{edit.name}: {difference}" for difference in differences(outcome, unedited)]

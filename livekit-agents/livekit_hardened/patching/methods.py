@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
-from .checks import upstream_function
+from .bytecode import upstream_function
 
 Original = Callable[..., Any]
 """The function being wrapped, which a wrapper receives as its first argument."""

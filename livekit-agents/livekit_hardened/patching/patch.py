@@ -40,6 +40,9 @@ class Patch(Checks):
 
     def stand_in_for_asyncio(self, module: ModuleType, ours: object) -> None:
         """The module creates its tasks with whichever of asyncio's functions `ours` has."""
+        for way in self.task_makers(module):
+            is_hidden = way == "asyncio.TaskGroup" or ("." not in way and hasattr(ours, way))
+            self.check(not is_hidden, f"{module.__name__} creates a task in a new way, by {way}")
         self.assign(module, "asyncio", asyncio_with(ours))
 
     def replace(self, owner: Any, name: str, body: Callable[..., Any]) -> None:

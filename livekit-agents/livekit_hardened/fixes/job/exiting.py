@@ -58,6 +58,8 @@ async def _wait_for_last_tasks(*tasks: asyncio.Task[Any], **_: Any) -> None:
 
 
 def plan(patch: Patch) -> None:
+    is_only_wait = patch.task_makers(proc_client).count("asyncio.gather") <= 1
+    patch.check(is_only_wait, "proc_client has another gather")
     patch.stand_in_for_asyncio(proc_client, SimpleNamespace(gather=_wait_for_last_tasks))
     original = job_proc_lazy_main.proc_main
 
