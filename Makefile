@@ -21,8 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 	-W ignore::pytest.PytestUnraisableExceptionWarning
 
-.PHONY: record
-.PHONY: demo test confirm test-worker confirm-worker test-plugins test-installs matrix
+.PHONY: record demo test confirm test-worker confirm-worker test-plugins test-installs matrix
 .PHONY: test-all test-each-fix test-monitoring mutate
 .PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
 

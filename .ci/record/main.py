@@ -74,7 +74,8 @@ def main(uv, python, *other_pythons):
             packages[package] = {"files": files, "fingerprints": sorted(prints)}
 
     for fact in {fact for each in found.values() for fact in each["tasks"]}:
-        usage["fixes.job.exiting" if ".ipc." in fact else "session.ownership"].add(fact)
+        if ".voice." in fact:
+            usage["session.ownership"].add(fact)
     held = {release: {*each["facts"], *each["tasks"]} for release, each in found.items()}
     facts = defaultdict(dict)
     for module, candidates in usage.items():

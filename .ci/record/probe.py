@@ -5,9 +5,11 @@ import importlib
 import json
 import sys
 
-import livekit_hardened
+import livekit.agents  # noqa: F401  # first, so that the fixes are applied
+
 from livekit_hardened import registry
 from livekit_hardened.patching import bytecode, facts
+from livekit_hardened.session import ownership
 
 
 def module_of(fact):
@@ -29,11 +31,12 @@ def bodies(plan):
 def task_facts(plan):
     for module in (owner.__name__ for owner, name in plan.names if name == "asyncio"):
         for (function, way), times in facts.task_makers(module).items():
-            yield f"{module}:{function} uses {way}*{times}"
+            # Other gathers come and go with each release, and what they start has no role.
+            if way != "asyncio.gather" or function.endswith(ownership._GATHER_TOOLSETS):
+                yield f"{module}:{function} uses {way}*{times}"
 
 
 def main(candidates):
-    livekit_hardened.status()
     for module in set(map(module_of, candidates)):
         with contextlib.suppress(ImportError):  # another release's
             importlib.import_module(module)

@@ -104,6 +104,8 @@ class Usage:
 def ways_to_call(fact, call):
     if any(kind.is_star() for kind in call.arg_kinds):
         return []
+    if isinstance(getattr(call.callee, "node", None), nodes.TypeInfo):  # its keywords are fields
+        return [f"{fact}.{name}" for name in call.arg_names if name]
     is_method = "." in fact.split(":")[1]
     arguments = ", ".join(["_"] * is_method + [f"{n}=" if n else "_" for n in call.arg_names])
     return [f"{fact}({arguments})", f"async {fact}({arguments})"]

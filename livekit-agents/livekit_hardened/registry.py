@@ -36,6 +36,9 @@ _FIXES = (
     _Fix("tts_recovery", "one TTS probe per path", fixed_in="1.6.9"),
     _Fix("stt_failover", "STT failover loses no audio; probes redial"),
     _Fix("llm_failover", "LLM silence fails over; true availability"),
+    _Fix("llm_hedging", "an unusually silent LLM is asked again"),
+    _Fix("tts_hedging", "an unusually silent TTS is asked again"),
+    _Fix("tts_resume", "a reply goes on from its broken sentence"),
     _Fix(
         "realtime_failover",
         "a swap ends on a live model, in bounded time",
