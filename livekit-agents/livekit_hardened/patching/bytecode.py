@@ -64,13 +64,17 @@ def fields_set_by(code: CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
 
 
-def lookups(code: CodeType, names: tuple[str, ...]) -> Iterator[tuple[object, str]]:
-    """Each use of one of these names, with the name before its dot, if there is one."""
+def lookups(code: CodeType, names: tuple[str, ...]) -> Iterator[tuple[object, str, object]]:
+    """Each use of one of these names: the name before its dot, if any; itself; and its line."""
     if not set(names).isdisjoint(code.co_names):
         for before, step in itertools.pairwise(_steps(code)):
             if step.opcode in dis.hasname and step.argval in names:
-                is_dotted = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                yield before.argval if is_dotted else None, step.argval
+                owner = before.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+                yield (
+                    owner,
+                    step.argval,
+                    next(n for _, end, n in code.co_lines() if step.offset < end),
+                )
 
 
 def digest(code: CodeType) -> str:

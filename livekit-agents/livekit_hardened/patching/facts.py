@@ -32,7 +32,9 @@ def holds(fact: str) -> bool:
     *outer, name = path.split(".")
     if module not in sys.modules:  # importing it may need an extra, and be slow
         return name in bytecode.words(_code_of(module))
-    owner = functools.reduce(lambda o, n: getattr(o, n, None), outer, sys.modules[module])
+    owner: Any = sys.modules[module]
+    for part in outer:
+        owner = getattr(owner, part, None)
     if arguments is None or not has(owner, name):
         return has(owner, name)
     function = bytecode.upstream_function(owner, name)
@@ -58,7 +60,8 @@ def task_makers(module: str) -> Counter[tuple[str, str]]:
     return Counter(
         (function, f"{owner}.{name}" if owner == "asyncio" else name)
         for function, code in bytecode.nested(_code_of(module))
-        for owner, name in bytecode.lookups(code, (*TASK_MAKERS, "TaskGroup"))
+        # Once a line, since a `finally` block is compiled more than once.
+        for owner, name, _ in set(bytecode.lookups(code, (*TASK_MAKERS, "TaskGroup")))
     )
 
 
