@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Callable
 from typing import Any
 
 from livekit import rtc
@@ -92,19 +93,12 @@ def _counting(original: Original) -> Original:
     return capture_frame
 
 
-def _start(self: io.AudioOutput, *_: Any, **__: Any) -> None:
-    if playout := _playout.get(self):
-        playout.start()
+def _passing_on(change: Callable[[Playout], None]) -> Callable[..., None]:
+    def note(self: io.AudioOutput, *_: Any, **__: Any) -> None:
+        if playout := _playout.get(self):
+            change(playout)
 
-
-def _pause(self: io.AudioOutput, *_: Any, **__: Any) -> None:
-    if playout := _playout.get(self):
-        playout.pause()
-
-
-def _resume(self: io.AudioOutput, *_: Any, **__: Any) -> None:
-    if playout := _playout.get(self):
-        playout.resume()
+    return note
 
 
 def _stop(self: io.AudioOutput, *_: Any, interrupted: bool, **__: Any) -> None:
@@ -115,7 +109,7 @@ def _stop(self: io.AudioOutput, *_: Any, interrupted: bool, **__: Any) -> None:
 def plan(patch: Patch) -> None:
     """For `Patch.include`."""
     patch.decorate(io.AudioOutput, "capture_frame", _counting)
-    patch.before(io.AudioOutput, "on_playback_started", _start)
-    patch.before(io.AudioOutput, "pause", _pause)
-    patch.before(io.AudioOutput, "resume", _resume)
+    patch.before(io.AudioOutput, "on_playback_started", _passing_on(Playout.start))
+    patch.before(io.AudioOutput, "pause", _passing_on(Playout.pause))
+    patch.before(io.AudioOutput, "resume", _passing_on(Playout.resume))
     patch.before(io.AudioOutput, "on_playback_finished", _stop)

@@ -6,9 +6,9 @@ unrecoverable error, and a session that cannot speak closes. Affects: every supp
 """
 
 from ...patching import Patch
-from . import room, session, session_loop, transcribing, worker
+from . import room, session, transcribing, worker
 
 
 def plan(patch: Patch) -> None:
-    for part in (session_loop, transcribing, session, room, worker):
+    for part in (transcribing, session, room, worker):
         part.plan(patch)

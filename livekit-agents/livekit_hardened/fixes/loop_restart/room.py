@@ -16,12 +16,11 @@ from livekit.agents.voice.room_io._output import _ParticipantAudioOutput
 
 from ...patching import Patch, Slot
 from .session_loop import CannotSpeak, SessionLoop, is_listening
-from .supervision import Loop, supervise
+from .supervision import Loop, note_closed, supervise
 
 _Owner = TypeVar("_Owner")
 
 _session = Slot[AgentSession[Any]]("session")
-_closed = Slot[bool]("closed")
 
 
 class _Track(SessionLoop[_Owner]):
@@ -48,12 +47,6 @@ class _Incoming(_Track[_ParticipantInputStream[Any]]):
 class _Outgoing(_Track[_ParticipantAudioOutput]):
     name, error_type = "room_audio_output", CannotSpeak
 
-    def is_wanted(self) -> bool:
-        return not _closed.get(self.owner)  # a close that drains still has replies to play
-
-    def is_needed_by(self, session: AgentSession[Any]) -> bool:
-        return True
-
 
 class _Transcripts(Loop[RoomIO]):
     name = "room_transcripts"
@@ -70,9 +63,6 @@ class _BackgroundAudio(Loop[BackgroundAudioPlayer]):
 class _Avatar(Loop[AvatarRunner]):
     name, may_read_a_generator = "avatar", True
 
-    def is_wanted(self) -> bool:
-        return not _closed.get(self.owner)
-
     def give_up(self, error: Exception) -> bool:
         return True  # `wait_for_complete()` then raises the error, as on stock
 
@@ -83,14 +73,10 @@ def _link_tracks(self: RoomIO, *_: Any, **__: Any) -> None:
             _session.set(track, self._agent_session)
 
 
-def _note_closed(self: object, *_: Any, **__: Any) -> None:
-    _closed.set(self, True)
-
-
 def plan(patch: Patch) -> None:
     patch.before(RoomIO, "_init_task", _link_tracks)
-    patch.before(_ParticipantAudioOutput, "aclose", _note_closed)
-    patch.before(AvatarRunner, "aclose", _note_closed)
+    patch.before(_ParticipantAudioOutput, "aclose", note_closed)
+    patch.before(AvatarRunner, "aclose", note_closed)
     supervise(patch, _ParticipantInputStream, "_forward_task", _Incoming)
     supervise(patch, _ParticipantAudioOutput, "_forward_audio", _Outgoing)
     supervise(patch, RoomIO, "_forward_user_transcript", _Transcripts)

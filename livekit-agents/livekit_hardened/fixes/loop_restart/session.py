@@ -12,6 +12,7 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
 from ...patching import Patch
+from ...session import lifecycle
 from .session_loop import (
     KEPT_SPEECH,
     CannotSpeak,
@@ -19,6 +20,7 @@ from .session_loop import (
     is_listening,
     keep_latest,
     model_ends_turns,
+    note_typing,
     wait_for_sound,
 )
 from .supervision import CARRY_ON, LAST_RESORT, REOPEN, Loop, supervise
@@ -147,21 +149,17 @@ class _Scheduler(SessionLoop[AgentActivity]):
     def session(self) -> AgentSession[Any]:
         return self.owner._session
 
-    def is_needed_by(self, session: AgentSession[Any]) -> bool:
-        return True
-
     async def prepare(self) -> None:
         self.owner._current_speech = None
         self.owner._wake_up_scheduling_task()
 
 
 def plan(patch: Patch) -> None:
+    patch.include(lifecycle.plan)
+    patch.before(AgentSession, "generate_reply", note_typing)
     supervise(patch, AgentSession, "_forward_audio_task", _AudioInput)
     supervise(patch, AgentSession, "_forward_video_task", _VideoInput)
-
     supervise(patch, AudioRecognition, "_vad_task", _Vad)
     supervise(patch, AudioRecognition, "_interruption_task", _Interruptions)
-
     supervise(patch, _BaseStreamingTurnDetectorStream, "_main_task", _TurnDetector)
-
     supervise(patch, AgentActivity, "_scheduling_task", _Scheduler)

@@ -13,9 +13,8 @@ from livekit import rtc
 from livekit.agents import AgentSession, CloseReason, ErrorEvent, stt, tts
 from livekit.agents.utils.aio import Chan, ChanClosed
 
-from ...patching import Patch, upstream_is_at_least
+from ...patching import upstream_is_at_least
 from ...runtime.logs import logger
-from ...session import lifecycle
 from ...session.failures import WithoutErrorText
 from ...session.state import call_of, state_of
 from .supervision import Loop
@@ -55,7 +54,7 @@ class SessionLoop(Loop[_Owner]):
 
     def is_needed_by(self, session: AgentSession[Any]) -> bool:
         """Whether the call is deaf or mute without it. If not, stock would carry on too."""
-        return False
+        return self.error_type is CannotSpeak
 
     def is_closing(self) -> bool:
         call = call_of(self.session)
@@ -148,11 +147,6 @@ async def wait_for_sound(channel: Chan[Any]) -> None:
                 channel.send_nowait(item)
 
 
-def _note_typing(self: AgentSession[Any], *_: Any, user_input: object = None, **__: Any) -> None:
+def note_typing(self: AgentSession[Any], *_: Any, user_input: object = None, **__: Any) -> None:
     if user_input:
         heard_by(self).typed_at = time.monotonic()
-
-
-def plan(patch: Patch) -> None:
-    patch.include(lifecycle.plan)
-    patch.before(AgentSession, "generate_reply", _note_typing)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
-from ...patching import Original, Patch
+from ...aio.waiting import now
+from ...patching import Original, Patch, Slot
 from ...runtime import metrics
 from ...runtime.logs import guard, log_own_error, logger
 
@@ -27,6 +28,8 @@ LAST_RESORT = 30.0
 
 _AT_ONCE = 0.05
 
+_closed = Slot[bool]("closed")
+
 
 class Loop(Generic[_Owner]):
     """One long-lived task. A subclass says when it is wanted, and what a restart needs."""
@@ -37,8 +40,8 @@ class Loop(Generic[_Owner]):
     may_read_a_generator: ClassVar[bool] = False
     """One that has raised is finished, so a run that then ends at once is the same failure."""
 
-    def __init__(self, owner: _Owner, /, *args: Any, **kwargs: Any) -> None:
-        """Gets the arguments of upstream's method, in the task that runs it."""
+    def __init__(self, owner: _Owner) -> None:
+        """Called in the task that runs the loop."""
         self.owner = owner
         self.error: BaseException | None = None
         """What ended the latest run. None for an early end."""
@@ -51,7 +54,7 @@ class Loop(Generic[_Owner]):
 
     def is_wanted(self) -> bool:
         """False once it has been closed or replaced. A `finally` can hide the cancellation."""
-        return True
+        return not _closed.get(self.owner)
 
     def is_closing(self) -> bool:
         """A close may raise CancelledError in a task without calling its `cancel()`."""
@@ -80,24 +83,25 @@ class Loop(Generic[_Owner]):
         """Put right what it has left behind, after the wait. It may wait for input too."""
 
     async def keep_running(self, run: Callable[[], Awaitable[_T]]) -> _T:
-        clock, failures = asyncio.get_running_loop().time, 0
+        failures = 0
         while True:
-            began, outcome = clock(), _Outcome[_T]()
+            began = now()
+            ended_by: BaseException | None = None
             try:
-                outcome.result = await run()
+                result = await run()
             except (Exception, asyncio.CancelledError) as error:
-                outcome.error = error
-            seconds = clock() - began
-            if isinstance(outcome.error, Exception):
+                ended_by = error
+            seconds = now() - began
+            if isinstance(ended_by, Exception):
                 await asyncio.sleep(0)  # an eager task is not yet where `is_wanted` looks for it
             try:
-                ended_at_once = not outcome.error and seconds < _AT_ONCE
+                ended_at_once = not ended_by and seconds < _AT_ONCE
                 self.is_exhausted = self.may_read_a_generator and ended_at_once
                 if self.is_exhausted:
-                    outcome.error, failures = self.error, max(failures, len(self.waits) - 1)
-                if not self._has_failed(outcome.error):
+                    ended_by, failures = self.error, max(failures, len(self.waits) - 1)
+                if not self._has_failed(ended_by):
                     break
-                self.error = outcome.error
+                self.error = ended_by
                 if self.was_healthy(seconds):
                     failures, self.is_reported = 0, False
                 if not failures:
@@ -112,7 +116,9 @@ class Loop(Generic[_Owner]):
             await asyncio.sleep(wait)
             if not await self._get_ready():
                 break
-        return outcome.unwrap()
+        if ended_by is not None:
+            raise ended_by
+        return result
 
     def _has_failed(self, error: BaseException | None) -> bool:
         cancelling = getattr(asyncio.current_task(), "cancelling", None)  # from Python 3.11
@@ -153,26 +159,17 @@ class Loop(Generic[_Owner]):
         return True
 
 
-class _Outcome(Generic[_T]):
-    result: _T
-    error: BaseException | None = None
-
-    def unwrap(self) -> _T:
-        if self.error is not None:
-            raise self.error
-        return self.result
+def note_closed(self: object, *_: Any, **__: Any) -> None:
+    _closed.set(self, True)
 
 
 def supervise(patch: Patch, owner: type, method: str, kind: type[Loop[Any]]) -> None:
     """Run every call of the async `owner.method` as a loop of this kind."""
 
-    def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        try:
-            loop = kind(*args, **kwargs)
-        except Exception:
-            log_own_error(f"watching {kind.name}")
-            return original(*args, **kwargs)  # type: ignore[no-any-return]
-        return loop.keep_running(lambda: original(*args, **kwargs))
+    def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        with guard(f"watching {kind.name}"):
+            return kind(args[0]).keep_running(lambda: original(*args, **kwargs))
+        return original(*args, **kwargs)
 
     is_async = inspect.iscoroutinefunction(getattr(owner, method, None))
     patch.check(is_async, f"{owner.__name__}.{method} is no longer async")

@@ -28,13 +28,12 @@ from .session_loop import (
     take_latest,
     wait_for_sound,
 )
-from .supervision import REOPEN, supervise
+from .supervision import REOPEN, note_closed, supervise
 
 _Owner = TypeVar("_Owner")
 
 _QUIET_SPELL = 60.0
 
-_closed = Slot[bool]("closed")
 _pump = Slot["_Stream"]("stt_loop")
 _started_by = ContextVar["_Stream | None"]("stt_loop", default=None)
 """Unlike `_pump`, it reaches the tasks that an adapter or a plugin starts for its stream."""
@@ -61,7 +60,7 @@ class _Transcribing(SessionLoop[_Owner]):
 class _Stream(_Transcribing[_STTPipeline]):
     name, waits = "stt", REOPEN
 
-    def __init__(self, owner: _STTPipeline, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, owner: _STTPipeline) -> None:
         super().__init__(owner)
         self._stream: stt.RecognizeStream | None = None
         self._refused: rtc.AudioFrame | None = None
@@ -80,8 +79,8 @@ class _Stream(_Transcribing[_STTPipeline]):
         return claim.call.session if claim else None
 
     def is_wanted(self) -> bool:
-        is_over = _closed.get(self.owner) or self.owner.audio_ch.closed or self.is_closing()
-        return self.session is not None and not is_over
+        is_over = self.owner.audio_ch.closed or self.is_closing()
+        return super().is_wanted() and self.session is not None and not is_over
 
     def ended_early(self) -> bool:
         """Only if the provider's stream did. A custom `stt_node` may end on purpose."""
@@ -202,10 +201,6 @@ def _count_transcript(self: AgentActivity, ev: stt.SpeechEvent, *_: Any, **__: A
         heard_by(self._session).transcripts += 1
 
 
-def _note_closed(self: _STTPipeline, *_: Any, **__: Any) -> None:
-    _closed.set(self, True)
-
-
 def _note_retry(self: AgentActivity, error: object, *_: Any, **__: Any) -> None:
     """Or our attempts would close the session, and set off the application's recovery again."""
     loop = _started_by.get()
@@ -235,7 +230,7 @@ def _noting_refusals(original: Original) -> Original:
 def plan(patch: Patch) -> None:
     supervise(patch, _STTPipeline, "_stt_pump", _Stream)
     supervise(patch, AudioRecognition, "_stt_consumer", _Reader)
-    patch.before(_STTPipeline, "aclose", _note_closed)
+    patch.before(_STTPipeline, "aclose", note_closed)
     patch.before(AgentActivity, "on_final_transcript", _count_transcript)
     patch.before(AgentActivity, "_on_error", _note_retry)
     patch.before(stt.RecognizeStream, "__aiter__", _follow)

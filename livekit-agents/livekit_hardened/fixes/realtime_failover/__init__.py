@@ -72,15 +72,12 @@ def _session(original: Original, self: _Adapter, *args: Any, **kwargs: Any) -> A
         return session
 
 
-def _bound_waits(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
+def _adopt_child(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
     """The child is private to this session, and upstream's swap awaits these two without limit."""
     vars(child).update(
         _update_session=partial(_start_child, self, child, child._update_session),
         aclose=partial(_close_child, self, child, child.aclose),
     )
-
-
-def _watch_child(self: _Session, child: _Child, *_: Any, **__: Any) -> None:
     record = _state(self).record
     record.note_opened()
 
@@ -254,8 +251,7 @@ def plan(patch: Patch) -> None:
     patch.include(lifecycle.plan)
     patch.uses(_Session, "_swap", "_bind", "_update_session", "aclose", "_next_available_index")
     patch.wrap(_Adapter, "session", _session)
-    patch.after(_Session, "_bind", _bound_waits)
-    patch.after(_Session, "_bind", _watch_child)
+    patch.after(_Session, "_bind", _adopt_child)
     patch.wrap(_Session, "generate_reply", _generate_reply)
     patch.wrap(_Session, "_on_child_error", _on_child_error)
     patch.before(_Session, "_set_available", _note_failure)

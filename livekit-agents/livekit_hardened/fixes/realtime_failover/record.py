@@ -27,10 +27,9 @@ class Record:
         self._failed: set[int] = set()  # since a model last answered
         self._never_came_up: set[int] = set()
         self._outage_began = self._opened_at = self._first_error_at = math.inf
-        self._showed_life = False
+        self._showed_life = self._was_slow = False
         self._failed_in_swap: set[int] = set()
         self._slow_in_swap: set[int] = set()
-        self._was_slow = False
 
     @property
     def is_outage(self) -> bool:
