@@ -102,6 +102,7 @@ async def test_a_reply_that_resumes_and_stops_again_stalls_twice(faults):
 async def test_an_output_that_never_finishes(faults, realtime):
     call = await Line(faults, realtime=realtime).start()
     faults.go_silent("audio_output.playout")
+    call.speaker.on_playback_started = lambda **_: None  # or `lost_playout` would end the speech
     await call.say()
     assert call.named == [("audio_output", "AudioOutput.wait_for_playout")]
 

@@ -78,7 +78,7 @@ async def test_output_never_reports_playout(faults, drain):
     await reached(faults, "audio_output.playout")
     await assert_nothing_left(phone)
     if drain:
-        assert "AudioOutput.wait_for_playout: cancelled" in str(close_report(phone.session))
+        assert not close_report(phone.session).forced  # `lost_playout` has ended the speech
 
 
 @regression

@@ -34,6 +34,17 @@ class Playout:
         """It is paused, or has not begun what it was given, as while a phone rings."""
         return self.paused_at is not None or not self._playing
 
+    @property
+    def segment(self) -> float:
+        """Seconds of audio that it has been given since it last finished."""
+        return self._accepted - self._before_segment
+
+    def position(self) -> float:
+        """How much of that has been heard."""
+        until = self._loop.time() if self.paused_at is None else self.paused_at
+        elapsed = until - self.started_at - self._paused_for
+        return max(0.0, min(self.segment, elapsed)) if self._playing else 0.0
+
     def played(self) -> float:
         return self._accepted - max(0.0, self._ends_at - self._loop.time())
 
@@ -41,7 +52,7 @@ class Playout:
         """In the future while audio is queued."""
         if not self._playing:
             return self._quiet_since
-        if not (segment := self._accepted - self._before_segment):
+        if not (segment := self.segment):
             return self._loop.time()  # this output does not tell its base class of its frames
         ends_at = max(self._ends_at, self.started_at + segment + self._paused_for)
         return ends_at if self.paused_at is None else min(ends_at, self.paused_at)
