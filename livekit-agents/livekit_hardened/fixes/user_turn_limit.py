@@ -1,0 +1,101 @@
+"""Defect: `user_turn_limit.max_duration` is checked only on a final transcript, so hold music or
+noise that gives none holds the turn for ever.
+
+Guarantee: it fires once for each stretch of sound that outlasts it.
+Affects: every supported release.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from typing import Any
+
+from livekit.agents import UserStateChangedEvent
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.events import AgentStateChangedEvent, UserTurnExceededEvent
+
+from ..aio.waiting import now
+from ..patching import Patch
+from ..runtime.logs import guard
+from ..session import lifecycle
+from ..session.call import Call
+from ..session.state import call_of
+
+GAP = 1.5
+"""A shorter silence does not end a stretch."""
+WORDS_DUE = 5.0
+"""How long it waits where the sound may be words. Upstream fires on their final transcript."""
+
+
+class _Sound:
+    began_at = 0.0
+    ended_at = -math.inf
+    has_fired = False
+    timer: asyncio.TimerHandle | None = None
+
+
+def _limit(call: Call) -> float | None:
+    return call.session.options.turn_handling["user_turn_limit"].get("max_duration")
+
+
+def _stop_timer(call: Call) -> None:
+    if timer := call.part(_Sound).timer:
+        timer.cancel()
+
+
+def _note_caller(call: Call, event: UserStateChangedEvent) -> None:
+    if _limit(call) is None:
+        return
+    sound = call.part(_Sound)
+    if event.old_state == "speaking":
+        sound.ended_at = now()
+    elif event.new_state == "speaking" and now() - sound.ended_at > GAP:
+        sound.began_at, sound.has_fired = now(), False
+    _look(call)
+
+
+def _note_agent(call: Call, event: AgentStateChangedEvent) -> None:
+    """As upstream does, count only the time in which the agent has had no chance to speak."""
+    if event.old_state == "speaking" and _limit(call) is not None:
+        call.part(_Sound).began_at = now()
+        _look(call)
+
+
+def _look(call: Call) -> None:
+    with guard("limiting a turn"):
+        _stop_timer(call)
+        sound, session, limit = call.part(_Sound), call.session, _limit(call)
+        if limit is None or sound.has_fired or call.closing or not (activity := session._activity):
+            return
+        recognition = activity._audio_recognition
+        if not (recognition and recognition._stt) or recognition._turn_detection_mode == "manual":
+            return
+        is_one_sided = session.user_state == "speaking" and session.agent_state != "speaking"
+        if not (is_one_sided and session.input.audio_enabled) or session._user_turn_claims:
+            return
+        has_words = recognition._audio_transcript or recognition._audio_interim_transcript
+        hears_later = activity.stt is not None and not activity.stt.capabilities.streaming
+        due = sound.began_at + limit + (WORDS_DUE if has_words or hears_later else 0)
+        if now() < due - 1e-3:
+            sound.timer = asyncio.get_running_loop().call_at(due, _look, call)
+            return
+        event = UserTurnExceededEvent(
+            transcript=recognition._audio_transcript,  # interim words may not have been masked
+            accumulated_transcript=recognition._turn_tracker.transcript,
+            accumulated_word_count=recognition._turn_tracker.words,
+            duration=now() - sound.began_at,
+        )
+        activity.on_user_turn_exceeded(event)
+
+
+def _note_fired(self: AgentActivity, *_: Any, **__: Any) -> None:
+    if call := call_of(self.session):
+        call.part(_Sound).has_fired = True
+
+
+def plan(patch: Patch) -> None:
+    lifecycle.on_event(patch, "user_state_changed", _note_caller)
+    lifecycle.on_event(patch, "agent_state_changed", _note_agent)
+    lifecycle.on_close(patch, _stop_timer)
+    patch.before(AgentActivity, "on_user_turn_exceeded", _note_fired)
