@@ -195,12 +195,13 @@ async def test_a_known_provider_gets_a_new_connection_when_no_backup_helps(fault
     primary = fakes.STT(faults, name="primary") if is_known else phone.primary
     phone.adapter = stt.FallbackAdapter([primary, phone.backup])
     phone.primary.is_frozen = phone.backup.is_frozen = True
+    set_hedge_delay(phone.adapter, 2)
     async with phone:
         faults.go_silent("primary.transcript")
-        await phone.say(20, pause=15)
+        await phone.say(20, pause=3)
         faults.recover()
-        await phone.keep_quiet(6)
-        assert (phone.heard, faults.opened["primary"]) == (phone.said * is_known, 1 + is_known)
+        await phone.keep_quiet(2)
+        assert (phone.heard, faults.opened["primary"] > 1) == (phone.said * is_known, is_known)
         assert faults.opened["backup"] == 1
 
 

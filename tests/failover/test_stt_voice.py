@@ -12,7 +12,7 @@ from livekit.plugins.faults.audio import tone
 
 from failover.talk import Phone
 from livekit_hardened import set_hedge_delay
-from livekit_hardened.fixes.stt_failover import untranscribed
+from livekit_hardened.providers.transcription import owed
 from support import before, now, other_tasks, reached, settle
 
 regression = pytest.mark.regression
@@ -75,13 +75,13 @@ async def test_a_backup_that_fails_when_asked_brings_in_the_next_at_once(faults)
 
 
 @regression
-async def test_a_rival_serves_if_the_primary_dies_while_it_is_being_asked(faults):
+async def test_the_backup_serves_if_the_primary_dies_while_it_is_being_asked(faults):
     async with phone_with_delay(1, faults, PLAIN, {"latency": 2}) as phone:
         phone.primary.is_frozen = True
         await phone.say("hello", pause=1.5)
         phone.primary.die()
         await phone.say("again", pause=3)
-        assert (phone.heard, faults.opened["backup"]) == (phone.said, 1)
+        assert (phone.heard, phone.streams[1][1]) == (phone.said, 1)
 
 
 @regression
@@ -243,7 +243,7 @@ async def test_a_close_ends_the_rivals(faults):
 @pytest.mark.own_bug
 @pytest.mark.parametrize("method", ["note_final", "begin", "tidy", "spans"])
 async def test_a_bug_in_our_bookkeeping_costs_the_call_nothing(faults, monkeypatch, caplog, method):
-    monkeypatch.setattr(untranscribed.Untranscribed, method, lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(owed.Owed, method, lambda *_, **__: 1 / 0)
     async with Phone(faults, PLAIN, PLAIN) as phone:
         await phone.say("one", pause=4)
         phone.primary.die()

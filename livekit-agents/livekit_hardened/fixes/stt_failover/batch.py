@@ -17,14 +17,10 @@ class EmptyAnswer(SpeechEvent):
     """One that `StreamAdapter` drops. It is passed to an outer adapter, never to the program."""
 
 
-def is_batch(provider: STT[Any]) -> bool:
-    return isinstance(provider, StreamAdapter)
-
-
 def may_make_up_words(provider: STT[Any]) -> bool:
     """Models such as Whisper find words in a cough."""
     nested = provider._stt_instances if isinstance(provider, FallbackAdapter) else ()
-    return is_batch(provider) or any(map(may_make_up_words, nested))
+    return isinstance(provider, StreamAdapter) or any(map(may_make_up_words, nested))
 
 
 def report_empty_answers(stream: Any) -> None:

@@ -14,6 +14,7 @@ from ...providers.health import Adapters, Health
 from ...providers.probe import start_probe
 from ...providers.race import Race
 from ...providers.request import Request
+from .batch import may_make_up_words
 
 _Adapter = upstream.FallbackAdapter
 # Models such as Whisper make up words for a sound of up to 1 s, which may be a cough. A VAD adds
@@ -38,7 +39,7 @@ class _Recognition(Request[stt.SpeechEvent]):
         """Any transcript is an answer, but a backup's doubtful one waits for those asked first."""
         if attempt.is_probe or not attempt.is_raced:
             return True
-        if _is_batch(attempt.provider) and self._seconds() <= _SHORT_SOUND:
+        if may_make_up_words(attempt.provider) and self._seconds() <= _SHORT_SOUND:
             return False
         return any(alternative.text.strip() for alternative in output.alternatives)
 
@@ -57,12 +58,6 @@ class _Recognition(Request[stt.SpeechEvent]):
 
     def _seconds(self) -> float:
         return utils.audio.calculate_audio_duration(self._audio)
-
-
-def _is_batch(provider: stt.STT[Any]) -> bool:
-    if isinstance(provider, _Adapter):
-        return any(map(_is_batch, provider._stt_instances))
-    return isinstance(provider, stt.StreamAdapter)
 
 
 def plan(patch: Patch, adapters: Adapters) -> None:

@@ -1,4 +1,4 @@
-"""The limits of a failed-over STT stream, each with its reason."""
+"""The limits of an STT stream that asks again, each with its reason."""
 
 # Seconds of audio kept for the next STT.
 REPLAY_LIMIT = 60.0
@@ -14,6 +14,8 @@ SHORT_PAUSE = 2.0
 SHORT_SOUND = 1.2
 # So many short sounds, with a pause for a reply after each, are a caller who keeps trying.
 TRIES = 3
+# Each time that such a caller is asked about over the budget, it takes this many times the tries.
+MORE_TRIES = 4
 # A healthy provider needs less silence, or time, than this to give a final transcript.
 FINAL_TAKES = 3.0
 # How long an STT that decides turns waits, if its options do not say. Cartesia's default is 5.6 s.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from livekit.agents.stt import RecognizeStream
@@ -14,10 +14,6 @@ Flush = RecognizeStream._FlushSentinel
 Span = tuple[float, float]
 
 ROUNDING = 1e-4  # positions are sums of floats
-
-
-def length_of(items: Iterable[Any]) -> float:
-    return sum(item.duration for item in items if type(item) is not Flush)
 
 
 class ReplayBuffer:

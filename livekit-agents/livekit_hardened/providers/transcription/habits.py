@@ -1,11 +1,12 @@
-"""How long a pause an STT may wait through, by design, before it gives its final transcript."""
+"""What a healthy STT waits for before it gives a final transcript."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from livekit.agents.stt import STT
+from livekit.agents.stt import STT, RecognizeStream
 
+from ...patching import upstream_is_at_least
 from .limits import TURN_LIMIT
 
 # As LiveKit Inference and the official plugins name it.
@@ -25,6 +26,7 @@ _TURN_MODELS = ("flux", "ink-2")
 
 
 def turn_limit(provider: STT[Any], ends_turns: bool) -> float:
+    """How long a pause it may wait through."""
     options = {**vars(provider), **getattr(getattr(provider, "_opts", None), "__dict__", {})}
     for group in ("extra_kwargs", "server_vad", "turn_detection"):
         if isinstance(nested := options.get(group), dict):
@@ -36,3 +38,9 @@ def turn_limit(provider: STT[Any], ends_turns: bool) -> float:
     is_turn_model = any(name in str(provider.model) for name in _TURN_MODELS)
     decides = ends_turns or is_turn_model or options.get("type") == "semantic_vad"
     return TURN_LIMIT if decides else 0.0
+
+
+def needs_flush(stream: RecognizeStream) -> bool:
+    if upstream_is_at_least("1.9.0"):
+        return bool(stream.manual_flush)  # type: ignore[attr-defined, unused-ignore]
+    return upstream_is_at_least("1.8.9") and stream._stt.capabilities.manual_flush

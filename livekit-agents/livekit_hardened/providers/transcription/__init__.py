@@ -1,0 +1,1 @@
+"""An STT stream that asks again about speech which has no transcript. See `transcriber.py`."""
