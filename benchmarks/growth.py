@@ -137,8 +137,10 @@ def many_restarts(times=3000, peak_of=72):
         open_stream = providers["stt"].stream
 
         def remember(**options):
-            streams[:] = [open_stream(**options)]
-            return streams[0]
+            stream = open_stream(**options)
+            if not streams or streams[0]._task.done():  # or it is a second one, for the noise
+                streams[:] = [stream]
+            return stream
 
         async def fail():
             raise OSError

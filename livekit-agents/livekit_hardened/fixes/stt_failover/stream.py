@@ -26,7 +26,7 @@ from ...providers.background import end_tasks
 from ...providers.health import Health
 from ...providers.hedging import hedge_delay
 from ...providers.limits import FAILED_CLOSE_WAIT
-from ...providers.pace import BACKUP_DELAY
+from ...providers.pace import BACKUP_DELAY, LEAST_DELAY
 from ...providers.transcription import limits
 from ...providers.transcription.connection import Connection
 from ...providers.transcription.owed import Utterance
@@ -49,6 +49,8 @@ class Failover(Transcriber):
     def __init__(self, outer: FallbackRecognizeStream, health: Health) -> None:
         adapter = outer._fallback_adapter
         super().__init__(outer, adapter._attempt_timeout, hedge_delay(adapter), health.background)
+        if self.timeout <= LEAST_DELAY + BACKUP_DELAY:  # the backup is wanted sooner than that
+            self.deadlines.may_pace = False
         self._health = health
         self._failures = Counter[int]()  # by id, since a provider last worked
         self._error: Exception | None = None

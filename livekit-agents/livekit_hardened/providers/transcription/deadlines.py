@@ -21,11 +21,12 @@ class Deadlines:
         self.last_progress = -math.inf
         """The loop time of the latest transcript, change of connection, or end of the input."""
         self.not_before = -math.inf
+        self.may_pace = set_delay is None
 
     def is_paced(self, serving: Connection) -> bool:
         """Whether it is judged by what it usually needs. For a batch STT that varies too much."""
         is_call = self._owed.has_vad and not self._outer._input_ch.closed
-        return is_call and self.set_delay is None and bool(serving.pace) and not serving.is_batch
+        return is_call and self.may_pace and bool(serving.pace) and not serving.is_batch
 
     def delay(self, serving: Connection) -> float:
         if self.set_delay is not None:
