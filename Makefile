@@ -24,6 +24,7 @@ CONFIRM := LIVEKIT_HARDENED_DISABLE=all $(BIN)/pytest --confirm \
 .PHONY: record demo test confirm test-worker confirm-worker test-plugins test-installs matrix
 .PHONY: test-all test-each-fix test-monitoring mutate
 .PHONY: test-package test-room confirm-room test-seams changes lint types bench bench-plugins env lock
+.PHONY: test-server
 
 # By default on the oldest supported release, which has all of their defects.
 demo: $(if $(UPSTREAM),env)
@@ -48,6 +49,13 @@ test-room: env
 
 confirm-room: env
 	$(CONFIRM) tests/room $(ARGS)
+
+# The same against the livekit-server on PATH, with the fixes on and off. CALLS=200 adds a long run.
+test-server:
+	@command -v livekit-server >/dev/null || { echo "No livekit-server on PATH: get one from \
+	https://github.com/livekit/livekit/releases" >&2; exit 1; }
+	@$(MAKE) --silent --no-print-directory env
+	tests/server/isolated $(BIN)/pytest tests/server $(ARGS)
 
 # The official plugins and a stdio MCP server, against stand-in providers on loopback.
 test-plugins:

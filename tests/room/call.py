@@ -18,7 +18,7 @@ SHORT_CLOSE = sum(SHORT_BUDGET) + 10  # how long to allow such a close, on a bus
 
 class Call(Job):
     def __init__(self, cloud, name, room):
-        super().__init__(cloud, name)
+        super().__init__(cloud, name, room.info.sid)
         self.room = room
 
     @property
@@ -29,7 +29,12 @@ class Call(Job):
 
     @property
     def report_parts(self):
-        return self.cloud.report_parts[self.room.info.sid]
+        return self.cloud.report_parts[self.room_sid]
+
+    @property
+    def deliveries(self):
+        counts = {what: len(self.noted(what)) for what in ("close", "on_session_end", "billing")}
+        return counts | {"report": self.reports, "outcome": self.outcomes}
 
     def history(self, kind):
         """The items of this type in the session report that was uploaded."""
@@ -70,8 +75,18 @@ class Call(Job):
         await self.room.set_metadata(name)
 
     async def hang_up(self):
+        before = len(self.noted("caller left at"))  # it seems to leave in a full reconnect too
         await self.room.leave("caller")
-        await self.reach("caller left at")
+        await self.reach("the hang-up", lambda: len(self.noted("caller left at")) > before)
+
+    def assert_paid(self):
+        results = [(r["output"], r["is_error"]) for r in self.history("function_call_output")]
+        assert len(self.noted("paid")) == 1, self.log
+        assert results[-1:] == [("Paid, receipt 42.", False)], self.log
+
+    async def assert_left_the_room(self):
+        await until(lambda: self.room.seen["leave"], PATIENCE)  # a webhook may still be on its way
+        assert self.room.seen["leave"] == 1
 
     async def assert_closes(self, reason, within=PATIENCE):
         await until(lambda: self.noted("close"), within)
@@ -83,10 +98,9 @@ class Call(Job):
         await self.assert_delivered(sessions=sessions)
 
     async def assert_delivered(self, *, sessions=1):
-        counts = {what: len(self.noted(what)) for what in ("close", "on_session_end", "billing")}
-        counts |= {"report": self.reports, "outcome": self.outcomes}
         expected = {"close": sessions, "on_session_end": 1, "billing": 1}
-        assert counts == expected | dict.fromkeys(("report", "outcome"), min(sessions, 1)), self.log
+        expected |= dict.fromkeys(("report", "outcome"), min(sessions, 1))
+        assert self.deliveries == expected, self.log
         [pid] = self.noted("pid")
         assert await until(lambda: not psutil.pid_exists(pid), PATIENCE), self.log
         assert "killing process" not in self.log

@@ -90,6 +90,7 @@ class Client:
             case "leave":
                 self.server.seen["leave"] += 1
                 self._spawn(self.aclose())
+                await self.server.on_agent_left()
 
     async def aclose(self):
         if self.server.client is self:
@@ -142,7 +143,7 @@ class Client:
                 frame = await track.recv()
                 stereo = array("h", bytes(frame.planes[0])[: 4 * frame.samples])
                 if is_loud(stereo):
-                    self.server.heard += frame.samples / frame.sample_rate
+                    self.server.ear.hear(frame.samples / frame.sample_rate)
 
     def _on_data(self, data):
         packet = models.DataPacket.FromString(data)

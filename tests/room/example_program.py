@@ -4,7 +4,7 @@ import importlib
 
 from livekit import agents
 
-from room.harness import SERVER_OPTIONS, job_plan, note_turns
+from room.harness import LocalServer, job_plan, note_turns
 from room.providers import session_options
 
 
@@ -13,10 +13,9 @@ class OfflineSession(agents.AgentSession):
         super().__init__(**options | session_options(job_plan()["replies"]))
         note_turns(self)
 
-
-class LocalServer(agents.AgentServer):
-    def __init__(self, **options):
-        super().__init__(**options | SERVER_OPTIONS)
+    async def start(self, agent, **options):
+        """Only LiveKit Cloud asks for the report by itself."""
+        return await super().start(agent, **options, record=True)
 
 
 # At module level, so that job processes do it too.

@@ -6,6 +6,9 @@ room_options           arguments for `RoomOptions`
 avatar                 the identity that is sent the agent's audio
 waits_for_participant  the entrypoint does so before it starts the session
 ends_with_session      the `close` handler ends the job
+stuck                  the provider, `llm` or `tts`, that hangs after the cue `break_provider`
+billing_takes          seconds, in the shutdown callback
+bad_callback           an earlier shutdown callback raises
 race                   the name of a function in races.py
 
 In mid-call, the test sets the room's metadata to the name of a cue, which the job then runs.
@@ -16,9 +19,9 @@ import json
 import os
 import time
 
+from livekit import rtc
 from livekit.agents import (
     Agent,
-    AgentServer,
     AgentSession,
     cli,
     function_tool,
@@ -29,7 +32,7 @@ from livekit.agents.voice.avatar import DataStreamAudioOutput
 
 from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
 from room import races
-from room.harness import SERVER_OPTIONS, job_plan, note, note_turns
+from room.harness import LocalServer, job_plan, note, note_turns
 from room.providers import session_options
 
 
@@ -63,7 +66,7 @@ class Clerk(Agent):
 
 async def start(session):
     options = room_io.RoomOptions(**job_plan().get("room_options", {}))
-    await session.start(Clerk(), room=get_job_context().room, room_options=options)
+    await session.start(Clerk(), room=get_job_context().room, room_options=options, record=True)
 
 
 async def restart(session):
@@ -95,16 +98,26 @@ async def fill_data_channel(session):
         note("data channel full")
 
 
+async def break_provider(session):
+    getattr(session, job_plan()["stuck"]).hang()
+    note("provider broken")
+
+
+CUES = {cue.__name__: cue for cue in (restart, shut_down, fill_data_channel, break_provider)}
+
+
 def follow_cues(room, session):
-    cues, tasks = {cue.__name__: cue for cue in (restart, shut_down, fill_data_channel)}, []
+    tasks = []
 
     @room.on("room_metadata_changed")
     def run(old, new):
-        tasks.append(asyncio.create_task(cues[new](session)))
+        tasks.append(asyncio.create_task(CUES[new](session)))
 
 
 def note_room_events(room):
     room.on("participant_disconnected", lambda _: note("caller left at", time.monotonic()))
+    room.on("disconnected", lambda why: note("disconnected", rtc.DisconnectReason.Name(why)))
+    room.on("track_subscribed", lambda *_: note("microphone"))
     room.on("reconnecting", lambda: note("reconnecting"))
     room.on("reconnected", lambda: note("reconnected"))
 
@@ -113,7 +126,13 @@ async def on_session_end(context):
     note("on_session_end")
 
 
+async def bad_callback():
+    raise RuntimeError("the callback is broken")
+
+
 async def bill():
+    note("billing began")
+    await asyncio.sleep(job_plan().get("billing_takes", 0))
     note("billing")
 
 
@@ -128,6 +147,8 @@ async def entrypoint(context):
     note_turns(session)
     note_room_events(room)
     follow_cues(room, session)
+    if plan.get("bad_callback"):
+        context.add_shutdown_callback(bad_callback)
     context.add_shutdown_callback(bill)
 
     @session.on("close")
@@ -149,7 +170,7 @@ async def entrypoint(context):
     note("started")
 
 
-server = AgentServer(**SERVER_OPTIONS, **json.loads(os.environ["WORKER_OPTIONS"]))
+server = LocalServer(**json.loads(os.environ["WORKER_OPTIONS"]))
 server.rtc_session(entrypoint, on_session_end=on_session_end)
 
 if __name__ == "__main__":

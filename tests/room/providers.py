@@ -1,11 +1,13 @@
 """Offline providers for audio that passes through a codec, as the faults plugin's cannot."""
 
+import asyncio
 import time
 
 from livekit import rtc
 from livekit.agents import DEFAULT_API_CONNECT_OPTIONS, LanguageCode, stt, tts, utils, vad
-from livekit.plugins.faults import LLM, Faults, ToolCall
+from livekit.plugins import faults
 
+from room.harness import note
 from room.sound import is_loud, tone
 
 CALLERS_WORDS = "A table for two, please."
@@ -14,11 +16,11 @@ WORD = tone(0.25, 24000)
 
 def session_options(replies):
     """A reply is a text, or a tool's name and its arguments."""
-    script = [reply if isinstance(reply, str) else ToolCall(*reply) for reply in replies]
+    script = [reply if isinstance(reply, str) else faults.ToolCall(*reply) for reply in replies]
     return {
         "stt": STT(),
         "vad": VAD(capabilities=vad.VADCapabilities(update_interval=0.05)),
-        "llm": LLM(Faults(), script),
+        "llm": LLM(script),
         "tts": TTS(),
         "aec_warmup_duration": None,
         "turn_handling": {
@@ -75,12 +77,31 @@ class STTStream(stt.RecognizeStream):
                 self._event_ch.send_nowait(stt.SpeechEvent(type=final, alternatives=[words]))
 
 
+async def wait_for_ever():
+    note("provider stuck")
+    await asyncio.Future()
+
+
+class LLM(faults.LLM):
+    def __init__(self, replies):
+        self._script = faults.Faults()
+        super().__init__(self._script, replies)
+
+    def hang(self):
+        self._script.call("llm.request", wait_for_ever)
+
+
 class TTS(tts.TTS):
     """A quarter of a second of tone for each word."""
+
+    stuck = False
 
     def __init__(self):
         capabilities = tts.TTSCapabilities(streaming=False)
         super().__init__(capabilities=capabilities, sample_rate=24000, num_channels=1)
+
+    def hang(self):
+        self.stuck = True
 
     def synthesize(self, text, *, conn_options=DEFAULT_API_CONNECT_OPTIONS):
         return TTSStream(tts=self, input_text=text, conn_options=conn_options)
@@ -88,6 +109,8 @@ class TTS(tts.TTS):
 
 class TTSStream(tts.ChunkedStream):
     async def _run(self, output_emitter):
+        if self._tts.stuck:
+            await wait_for_ever()
         output_emitter.initialize(
             request_id=utils.shortuuid(), sample_rate=24000, num_channels=1, mime_type="audio/pcm"
         )

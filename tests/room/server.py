@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from livekit import api
 from livekit.protocol import models, rtc
 
 from room.client import Client
+from room.sound import Ear
 from room.transport import Network
 from worker.cloud import KEY, SECRET
 
@@ -22,13 +24,16 @@ class Participant:
 
 
 class RoomServer:
-    def __init__(self, name):
+    def __init__(self, name, end_job, empty_timeout=300, departure_timeout=20):
         self.info = models.Room(sid=f"RM_{name}", name=name)
         self.others = {}
         self.client = None
+        self.closed = False
+        self._end_job, self._departure_timeout = end_job, departure_timeout
+        self._closes_at = time.monotonic() + empty_timeout
 
         self.seen = Counter()  # "join", "resume", "refused", "leave", "DeleteRoom" and RPCs
-        self.heard = 0.0  # seconds of the client's audio, silence excluded
+        self.ear = Ear()
         self.streams = defaultdict(bytes)  # the client's data streams, by topic
 
         self.network = Network()
@@ -45,12 +50,18 @@ class RoomServer:
         runner = web.AppRunner(app, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
+        timeout = asyncio.create_task(self._close_when_empty())
         try:
             yield f"ws://127.0.0.1:{runner.addresses[0][1]}"
         finally:
+            timeout.cancel()
             if self.client:
                 await self.client.aclose()
             await runner.cleanup()
+
+    @property
+    def heard(self):
+        return self.ear.total
 
     @property
     def transcript(self):
@@ -76,6 +87,7 @@ class RoomServer:
         info = self.others.pop(identity).info
         info.state, info.disconnect_reason = "DISCONNECTED", "CLIENT_INITIATED"
         info.version += 1
+        self._closes_at = time.monotonic() + self._departure_timeout
         await self.client.announce(info)
         await self.client.withdraw(identity)
 
@@ -84,11 +96,19 @@ class RoomServer:
         await self.client.send(room_update=rtc.RoomUpdate(room=self.info))
 
     async def delete(self):
+        await self._close("ROOM_DELETED")
+
+    async def remove_agent(self, reason="PARTICIPANT_REMOVED"):
         """The client is told to leave for good. It closes its own connections."""
         if self.client:
-            await self.client.send(
-                leave=rtc.LeaveRequest(reason="ROOM_DELETED", action="DISCONNECT")
-            )
+            await self.client.send(leave=rtc.LeaveRequest(reason=reason, action="DISCONNECT"))
+            await self.on_agent_left()
+
+    async def on_agent_left(self):
+        """The real server ends the job, whoever made the agent leave."""
+        if end_job := self._end_job:
+            self._end_job = None
+            await end_job()
 
     async def on_delete_request(self):
         self.seen["DeleteRoom"] += 1
@@ -99,6 +119,18 @@ class RoomServer:
     def drop_signalling(self):
         """Reset the socket, with no close frame."""
         self.client.tcp.abort()
+
+    async def _close(self, reason):
+        self.closed = True
+        await self.remove_agent(reason)
+
+    async def _close_when_empty(self):
+        """Agents do not keep a room open."""
+        while time.monotonic() < self._closes_at or any(
+            other.info.kind != models.ParticipantInfo.AGENT for other in self.others.values()
+        ):
+            await asyncio.sleep(0.5)
+        await self._close("ROOM_CLOSED")
 
     async def _on_validate(self, request):
         return web.Response(status=503 if self.refuses_signalling else 200)

@@ -1,7 +1,11 @@
 """The one sound of these tests. It is a sine, because a constant level does not survive Opus."""
 
 import math
+import time
 from array import array
+from dataclasses import dataclass
+
+PAUSE = 1.0  # a shorter silence is within one sound
 
 
 def tone(seconds, rate):
@@ -14,3 +18,32 @@ def tone(seconds, rate):
 
 def is_loud(samples):
     return max(samples[::7], default=0) > 500
+
+
+@dataclass
+class Sound:
+    began: float
+    ended: float
+    seconds: float = 0.0  # without its pauses
+
+
+class Ear:
+    """What the caller has heard of the agent, and when, by `time.monotonic()`."""
+
+    def __init__(self):
+        self.sounds = []
+
+    @property
+    def total(self):
+        return sum(sound.seconds for sound in self.sounds)
+
+    def hear(self, seconds):
+        """A loud frame of this length has arrived."""
+        now = time.monotonic()
+        if not self.sounds or now - self.sounds[-1].ended > PAUSE:
+            self.sounds.append(Sound(now, now))
+        self.sounds[-1].ended = now
+        self.sounds[-1].seconds += seconds
+
+    def since(self, moment):
+        return [sound for sound in self.sounds if sound.began > moment]

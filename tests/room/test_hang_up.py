@@ -10,19 +10,15 @@ regression = pytest.mark.regression
 MONOLOGUE = " ".join(["Listen"] + ["and"] * 200)
 
 
-@pytest.mark.parametrize("job_ends", ["by itself", "with the room"])
-async def test_a_slow_card_charge_is_paid_and_reported(stage, job_ends):
-    call = await stage.greeted_call(["charge_card"], ends_with_session=job_ends == "by itself")
+async def test_a_slow_card_charge_is_paid_and_reported(stage):
+    call = await stage.greeted_call(["charge_card"], ends_with_session=True)
     await call.speak()
     await call.reach("tool began")
     await call.hang_up()
     await call.assert_closes("participant_disconnected", within=45)
     assert call.noted("paid"), call.log
-    if job_ends == "with the room":
-        await call.room.delete()
     await call.assert_ends_and_delivers()
-    results = [(item["output"], item["is_error"]) for item in call.history("function_call_output")]
-    assert results[-1] == ("Paid, receipt 42.", False)
+    call.assert_paid()
 
 
 async def test_while_the_agent_speaks(stage):
@@ -36,7 +32,7 @@ async def test_while_the_agent_speaks(stage):
     assert message["interrupted"]
     assert message["content"][0].startswith("Listen")
     assert len(message["content"][0]) < len(MONOLOGUE)
-    assert call.room.seen["leave"] == 1
+    await call.assert_left_the_room()
     assert "livekit.agents.hardened" not in call.log
 
 
@@ -65,12 +61,17 @@ async def test_during_a_stuck_tool(stage):
 async def test_delete_room_on_close_ends_the_job(stage):
     call = await stage.greeted_call(room_options={"delete_room_on_close": True})
     await call.hang_up()
+    await call.reach("DeleteRoom", lambda: call.room.seen["DeleteRoom"])
     await call.assert_ends_and_delivers()
     assert call.room.seen["DeleteRoom"] == 1
 
 
 async def test_delete_room_on_close_waits_for_a_slow_tool(stage):
-    call = await stage.greeted_call(["charge_card"], room_options={"delete_room_on_close": True})
+    call = await stage.greeted_call(
+        ["charge_card"],
+        room_options={"delete_room_on_close": True},
+        timeouts={"departure_timeout": 60},
+    )
     await call.speak()
     await call.reach("tool began")
     await call.hang_up()
@@ -89,4 +90,4 @@ async def test_delete_room_on_close_with_an_api_that_hangs(stage):
     await call.reach("DeleteRoom", lambda: call.room.seen["DeleteRoom"])
     await call.assert_closes("participant_disconnected", within=SHORT_CLOSE)
     await call.assert_ends_and_delivers()
-    assert call.room.seen["leave"] == 1
+    await call.assert_left_the_room()

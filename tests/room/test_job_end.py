@@ -2,7 +2,7 @@
 
 import pytest
 
-from room.call import PATIENCE, SHORT_BUDGET
+from room.call import PATIENCE, SHORT_BUDGET, SHORT_CLOSE
 from room.stage import GREETING
 
 regression = pytest.mark.regression
@@ -15,7 +15,8 @@ async def test_the_room_is_deleted_during_a_stuck_tool(stage):
     await call.reach("tool began")
     await call.room.delete()
     await call.assert_ends_and_delivers()
-    assert call.noted("close") == ["job_shutdown"]
+    # The real server removes the caller and the agent in either order.
+    assert call.noted("close") in (["job_shutdown"], ["participant_disconnected"])
     assert "tool 'wait_for_ever'" in call.log
 
 
@@ -64,4 +65,89 @@ async def test_sigterm_ends_a_quiet_call_and_a_stuck_one(stage):
         await call.assert_delivered()
         assert call.noted("close") == ["job_shutdown"]
         assert call.messages[0] == ("assistant", GREETING)
-        assert call.room.seen["leave"] == 1
+        await call.assert_left_the_room()
+
+
+async def test_a_room_that_nobody_joins_times_out(stage):
+    call = await stage.dispatch(caller=False, timeouts={"empty_timeout": 15})
+    await call.reach("started")
+    await call.assert_ends_and_delivers()
+    assert call.noted("disconnected") == ["ROOM_CLOSED"]
+
+
+async def test_the_room_times_out_during_a_card_charge(stage):
+    """At the server's default, 20 s after the hang-up."""
+    call = await stage.greeted_call(["charge_card"])
+    await call.speak()
+    await call.reach("tool began")
+    await call.hang_up()
+    await call.reach("disconnected")
+    assert (call.noted("disconnected"), call.noted("paid")) == (["ROOM_CLOSED"], [])
+    await call.assert_ends_and_delivers()
+    call.assert_paid()
+
+
+@regression
+async def test_the_room_times_out_during_a_stuck_tool(stage):
+    call = await stage.greeted_call(
+        ["wait_for_ever"], budget=(10, 3), timeouts={"departure_timeout": 2}
+    )
+    await call.speak()
+    await call.reach("tool began")
+    await call.hang_up()
+    await call.reach("disconnected")
+    await call.assert_ends_and_delivers(within=SHORT_CLOSE + 7)
+    assert call.noted("disconnected") == ["ROOM_CLOSED"]
+    assert call.noted("close") == ["participant_disconnected"]
+
+
+async def test_the_agent_is_removed_during_a_card_charge(stage):
+    call = await stage.greeted_call(["charge_card"])
+    await call.speak()
+    await call.reach("tool began")
+    await call.room.remove_agent()
+    await call.reach("terminated")
+    await call.assert_ends_and_delivers(within=45)
+    assert call.noted("disconnected") == ["PARTICIPANT_REMOVED"]
+    call.assert_paid()
+
+
+@regression
+async def test_the_agent_is_removed_during_a_stuck_tool(stage):
+    call = await stage.greeted_call(["wait_for_ever"], budget=SHORT_BUDGET)
+    await call.speak()
+    await call.reach("tool began")
+    await call.room.remove_agent()
+    await call.reach("terminated")
+    await call.assert_ends_and_delivers(within=SHORT_CLOSE)
+    assert call.noted("disconnected") == ["PARTICIPANT_REMOVED"]
+
+
+@pytest.mark.parametrize("ending", ["by itself", "with the room"])
+async def test_a_callback_gets_only_the_workers_shutdown_timeout(stage, ending):
+    """The server ends every job whose agent has left the room, which starts those 10 s."""
+    call = await stage.greeted_call(billing_takes=30, ends_with_session=ending == "by itself")
+    await (call.hang_up() if ending == "by itself" else call.room.delete())
+    await call.reach("billing began")
+    assert await call.ends_within(25), call.log
+    assert call.noted("terminated")
+    assert (call.reports, call.noted("billing")) == (1, [])
+
+
+@regression
+async def test_a_callback_raises(stage):
+    call = await stage.greeted_call(bad_callback=True, billing_takes=3)
+    await call.room.delete()
+    await call.assert_ends_and_delivers()
+
+
+@regression
+async def test_sigterm_after_the_server_has_ended_a_stuck_job(stage):
+    worker = await stage.start_worker(drain_timeout=2)
+    call = await stage.greeted_call(["wait_for_ever"], worker=worker)
+    await call.speak()
+    await call.reach("tool began")
+    await call.room.delete()
+    await call.reach("terminated")
+    assert await worker.stops_within(PATIENCE), worker.log
+    await call.assert_delivered()

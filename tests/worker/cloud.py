@@ -1,4 +1,7 @@
-"""The other end of a worker, on loopback: the job protocol, and the observability uploads."""
+"""The other end of a worker, on loopback: the job protocol, and the observability uploads.
+
+The real server also ends a job whose agent has left its room. Jobs that join one are in tests/room.
+"""
 
 import asyncio
 import contextlib
@@ -29,8 +32,8 @@ async def until(condition, seconds):
 
 
 class Job:
-    def __init__(self, cloud, name):
-        self.cloud, self.id = cloud, name
+    def __init__(self, cloud, name, room_sid=None):
+        self.cloud, self.id, self.room_sid = cloud, name, room_sid or f"RM_{name}"
 
     def noted(self, what):
         path = self.cloud.folder / self.id
@@ -43,7 +46,7 @@ class Job:
 
     @property
     def reports(self):
-        return self.cloud.reports.count(f"RM_{self.id}")
+        return self.cloud.reports.count(self.room_sid)
 
     @property
     def outcomes(self):
@@ -61,18 +64,23 @@ class Job:
 
 
 class Cloud:
+    key, secret = KEY, SECRET
+
     def __init__(self, folder):
         self.folder, self.statuses = folder, {}
         self.reports, self.outcomes, self.spans = [], [], defaultdict(list)
         self.report_parts = {}  # by room sid, then by the part's name
         self.verdicts = {}  # "success" or "fail", by job
         self.room_urls = {}  # by job; without one, a job is sent to this server
-        self.declined = set()
         self.socket = self.worker = None
 
     @property
     def log(self):
         return (self.folder / "worker.log").read_text()
+
+    @property
+    def registrations(self):
+        return int(self.socket is not None)
 
     @contextlib.asynccontextmanager
     async def serving(self, env=(), program=PROGRAM, **options):
@@ -82,12 +90,20 @@ class Cloud:
         runner = web.AppRunner(app, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        address = f"127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            async with self.running_worker(runner.addresses[0][1], env, program, options):
+                yield self
+        finally:
+            await runner.cleanup()
+
+    @contextlib.asynccontextmanager
+    async def running_worker(self, port, env, program, options):
+        address = f"127.0.0.1:{port}"
         settings = {
             "LIVEKIT_URL": f"ws://{address}",
             "LIVEKIT_OBSERVABILITY_URL": f"http://{address}",
-            "LIVEKIT_API_KEY": KEY,
-            "LIVEKIT_API_SECRET": SECRET,
+            "LIVEKIT_API_KEY": self.key,
+            "LIVEKIT_API_SECRET": self.secret,
             "WORKER_OPTIONS": json.dumps(options),
             "WORKER_FOLDER": str(self.folder),
             "PYTHONUNBUFFERED": "1",
@@ -101,9 +117,9 @@ class Cloud:
                 stderr=log,
             )
         try:
-            if not await until(lambda: self.socket is not None, 120):
+            if not await until(lambda: self.registrations, 120):
                 raise RuntimeError(f"the worker did not register:\n{self.log}")
-            yield self
+            yield
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(self.worker.pid)
@@ -111,7 +127,6 @@ class Cloud:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process.kill()
             await self.worker.wait()
-            await runner.cleanup()
 
     async def offer_job(self, name, plan, **details):
         room = models.Room(sid=f"RM_{name}", name=name)
@@ -130,7 +145,8 @@ class Cloud:
         return await until(lambda: self.worker.returncode is not None, seconds)
 
     async def send(self, **message):
-        await self.socket.send_bytes(agent.ServerMessage(**message).SerializeToString())
+        with contextlib.suppress(ConnectionError):  # the worker has exited
+            await self.socket.send_bytes(agent.ServerMessage(**message).SerializeToString())
 
     async def on_worker(self, request):
         api.TokenVerifier(KEY, SECRET).verify(request.headers["Authorization"].split()[1])
@@ -141,9 +157,7 @@ class Cloud:
             if message.HasField("register"):
                 self.socket = socket
                 await self.send(register=agent.RegisterWorkerResponse(worker_id="W_test"))
-            elif message.HasField("availability") and not message.availability.available:
-                self.declined.add(message.availability.job_id)
-            elif message.HasField("availability"):
+            elif message.availability.available:
                 job = agent.Job(id=message.availability.job_id)
                 grants = api.VideoGrants(room_join=True, room=job.id, agent=True)
                 token = api.AccessToken(KEY, SECRET).with_identity("agent").with_grants(grants)
