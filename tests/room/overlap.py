@@ -7,6 +7,7 @@ test takes `stage` and its parameters, and no other fixture.
 import asyncio
 import contextlib
 import inspect
+import os
 import threading
 
 import pytest
@@ -20,7 +21,7 @@ class Overlap:
     def __init__(self, folder, at_once):
         self._results = {}
         self._folder, self._exits = folder, contextlib.AsyncExitStack()
-        self._slots = asyncio.Semaphore(at_once)
+        self._slots = asyncio.Semaphore(int(os.environ.get("AT_ONCE") or at_once))
 
     async def start(self, clouds):
         """`clouds` maps each test to what makes its cloud. Tests with the same share a worker."""
