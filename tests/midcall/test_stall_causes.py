@@ -327,7 +327,8 @@ async def test_a_caller_who_repeats_hello_does_not_hide_it(faults, point, reply,
 
 
 @pytest.mark.parametrize(("point", "cause"), [("llm.request", "llm"), ("tts.frame", "tts")])
-async def test_noises_that_pause_a_stuck_reply_do_not_hide_it(faults, point, cause):
+async def test_noises_that_pause_a_stuck_reply_do_not_hide_it(faults, monkeypatch, point, cause):
+    monkeypatch.setenv("LIVEKIT_HARDENED_HEDGE_DELAY", "inf")  # each new request gives one frame
     call = Line(
         faults, turn_handling={"interruption": {"mode": "vad", "resume_false_interruption": True}}
     )

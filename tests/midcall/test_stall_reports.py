@@ -207,8 +207,9 @@ async def test_a_caller_who_hangs_up_in_the_silence_is_counted(faults, dead_air,
 
 async def test_the_silences_around_a_hello_are_one_wait(faults, dead_air):
     call = await Line(faults).start()
-    faults.hang("llm.request", times=1)
+    faults.hang("llm.request")
     await call.say(wait=6)
+    faults.delay("llm.request", 0)
     await call.say("hello?")
     assert dead_air == [pytest.approx(6.5, abs=0.25)]
     await call.end()

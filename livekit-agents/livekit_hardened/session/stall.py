@@ -1,6 +1,7 @@
 """What an application is told about a stall. It holds names, times and places, and no speech."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..aio.report import Location
@@ -21,6 +22,8 @@ Cause = Literal[
     "unknown",
 ]
 
+EMPTY_REPLY = "empty reply"
+
 
 @dataclass(frozen=True)
 class Stall:
@@ -35,7 +38,9 @@ class Stall:
     location: Location | None = None
     """Where it is waiting, or where it raised."""
     error: str | None = None
-    """The type of its exception, if it has failed and no reply is coming."""
+    """The type of its exception, or `empty reply`, if it has failed and no reply is coming."""
+    created_at: float = field(default_factory=time.time, compare=False)
+    """When it was reported, on the clock of upstream's events."""
 
     def __str__(self) -> str:
         what = f"{self.name} failed ({self.error})" if self.error else f"waiting for {self.name}"

@@ -10,22 +10,20 @@ from typing import Any
 from livekit.agents import (
     AgentSession,
     AgentStateChangedEvent,
+    ErrorEvent,
     FunctionToolsExecutedEvent,
     SpeechCreatedEvent,
     UserStateChangedEvent,
+    stt,
 )
-from livekit.agents.voice import SpeechHandle, agent_activity
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ...aio.waiting import Task
 from ...patching import Original, Patch
-from ...runtime.logs import guard
 from .. import lifecycle, playout
-from ..call import Call, current_claim
-from ..stall import Cause
+from ..call import Call
 from ..state import call_of
-from . import causes, owed
+from . import causes, owed, replies
 from .clock import Clock
 
 
@@ -74,6 +72,8 @@ def _on_user_state(clock: Clock, event: UserStateChangedEvent) -> None:
 
 
 def _on_speech(clock: Clock, event: SpeechCreatedEvent) -> None:
+    replies.follow(event.speech_handle, clock)
+    clock.forget_noise()
     if event.source == "generate_reply":
         clock.server_owes, clock.reply_has_begun = None, True
 
@@ -85,6 +85,18 @@ def _on_tools(clock: Clock, event: FunctionToolsExecutedEvent) -> None:
 
     if (activity := clock.session._activity) and owed.server_answers_tools(activity):
         asyncio.get_running_loop().call_soon(after_the_handlers)
+
+
+def _on_error(clock: Clock, event: ErrorEvent) -> None:
+    if isinstance(event.error, stt.STTError):
+        clock.deafness.note_error(event.error.error)
+
+
+def _note_stt_event(self: AudioRecognition, ev: stt.SpeechEvent, *_: object, **__: object) -> None:
+    is_final = ev.type is stt.SpeechEventType.FINAL_TRANSCRIPT  # an answer, even with no words
+    has_words = ev.alternatives and ev.alternatives[0].text
+    if (is_final or has_words) and (clock := _clock_of(self._session)):
+        clock.stt_answered()
 
 
 def _note_turn_detection(self: AudioRecognition, *_: object, **__: object) -> None:
@@ -132,34 +144,9 @@ async def _hand_off(original: Original, self: AgentSession[Any], *args: Any, **k
         return await original(self, *args, **kwargs)
     finally:
         clock.handoffs.remove(task)
+        if clock.lost:  # the next agent has not been asked
+            clock.lost.is_certain = False
         clock.review_safely()
-
-
-def _note_failure(cause: Cause, call: Call, error: BaseException) -> None:
-    speech, activity = agent_activity._SpeechHandleContextVar.get(None), call.session._activity
-    if speech and not speech.interrupted and activity and (clock := _clock_of(call.session)):
-        clock.reply_failed(causes.failure(activity, cause, error))
-
-
-def _follow_node(cause: Cause, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    def note_end(task: Task) -> None:
-        if claim and not task.cancelled() and (error := task.exception()):
-            with guard("watching for stalls"):
-                _note_failure(cause, claim.call, error)
-
-    result, claim = original(*args, **kwargs), current_claim()
-    with guard("watching for stalls"):
-        result[0].add_done_callback(note_end)
-    return result
-
-
-def _note_speech_end(
-    self: SpeechHandle, error: BaseException | None = None, *_: object, **__: object
-) -> None:
-    if error is not None and (claim := current_claim()):
-        activity = claim.call.session._activity
-        if activity and activity.realtime_llm_session:
-            _note_failure("realtime", claim.call, error)
 
 
 def plan(patch: Patch) -> None:
@@ -167,11 +154,13 @@ def plan(patch: Patch) -> None:
     patch.include(playout.plan)
     owed.plan(patch)
     causes.plan(patch)
+    replies.plan(patch)
     lifecycle.on_close(patch, _stop)
     lifecycle.on_event(patch, "agent_state_changed", partial(_on_event, _on_agent_state))
     lifecycle.on_event(patch, "user_state_changed", partial(_on_event, _on_user_state))
     lifecycle.on_event(patch, "speech_created", partial(_on_event, _on_speech))
     lifecycle.on_event(patch, "function_tools_executed", partial(_on_event, _on_tools))
+    lifecycle.on_event(patch, "error", partial(_on_event, _on_error))
     patch.wrap(AgentSession, "_update_activity", _hand_off)
     # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
     patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")
@@ -183,6 +172,4 @@ def plan(patch: Patch) -> None:
     patch.after(AgentSession, "interrupt", _note_interruption)
     patch.before(AgentActivity, "_on_input_speech_started", _note_server_hears)
     patch.after(AgentActivity, "_on_input_speech_stopped", _note_servers_turn)
-    patch.wrap(agent_activity, "perform_llm_inference", partial(_follow_node, "llm"))
-    patch.wrap(agent_activity, "perform_tts_inference", partial(_follow_node, "tts"))
-    patch.before(SpeechHandle, "_mark_done", _note_speech_end)
+    patch.before(AudioRecognition, "_on_stt_event", _note_stt_event)

@@ -15,7 +15,7 @@ from ...aio.report import Location
 from ...aio.stacks import Frame
 from ...aio.waiting import Task
 from ...patching import Patch
-from ..call import claim_of
+from ..call import Call, claim_of
 from ..stall import Cause
 from ..state import call_of
 from ..tasks import Role
@@ -62,6 +62,12 @@ def _suspects(session: AgentSession[Any], handoffs: Sequence[Task]) -> Iterator[
         yield from _in_handoff(handoffs[0], tools)
 
 
+def running_tools(call: Call) -> list[Task]:
+    """Without those that wait for an `AgentTask`, whose conversation may be the one that fails."""
+    waiting = {task for activity in call.activities for task in activity._drain_blocked_tasks}
+    return [t for t in call.tasks.alive(Role.WORK) if _tool_call(t) and t not in waiting]
+
+
 def in_turn_detector(activity: AgentActivity) -> Culprit | None:
     """None during the endpointing delay."""
     task = owed.turn_detection(activity)
@@ -75,6 +81,12 @@ def realtime_model(activity: AgentActivity, location: Location | None = None) ->
     if not isinstance(session, llm.RealtimeSession):
         session = activity.realtime_llm_session
     return Culprit("realtime", session.realtime_model.label, location) if session else UNKNOWN
+
+
+def model(activity: AgentActivity) -> Culprit:
+    if isinstance(activity.llm, llm.LLM):
+        return Culprit("llm", activity.llm.label)
+    return realtime_model(activity)
 
 
 def failure(activity: AgentActivity, cause: Cause, error: BaseException) -> Culprit:

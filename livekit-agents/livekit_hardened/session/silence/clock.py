@@ -12,24 +12,44 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ...aio.waiting import Task
+from ...aio.waiting import Task, now
 from ...runtime import metrics, settings
 from ...runtime.logs import guard
 from ..call import Call
 from ..playout import Playout, playout_of
-from ..stall import Stall
+from ..record import Record
+from ..stall import Cause, Stall
 from . import causes, owed
 from .causes import Culprit
+from .deafness import Deafness, Tries
 
 BREATH = 2.0
 """A caller who goes on sooner than this had not finished."""
 TRANSCRIPT_WAIT = 5.0
 """Speech that has not become a turn in this time was noise."""
+UNANSWERED = 4.0
+"""A caller who speaks again or hangs up after this long has had no answer."""
 LOOK_AGAIN = 1.0
 """While a reply is owed and the time of the next stall cannot be known."""
 SHORTEST_TIMER = 0.01
+
+
+@dataclass
+class Lost:
+    """A reply is still owed, though nothing is running."""
+
+    culprit: Culprit
+    speech: SpeechHandle | None = None
+    is_certain: bool = True
+    """Otherwise the sound may have been noise, or the silence may be meant."""
+    at: float = field(default_factory=now)
+
+    @property
+    def may_be_noise(self) -> bool:
+        return self.culprit.cause == "stt" and not self.is_certain
 
 
 @dataclass
@@ -38,7 +58,8 @@ class _Wait:
 
     earlier: float = 0.0
     """The stretches before the caller last spoke."""
-    reported: bool = False
+    reported: Cause | None = None
+    has_missed_a_turn: bool = False
     work: set[Task] = field(default_factory=set)
     """What was running when the caller last spoke."""
 
@@ -47,16 +68,19 @@ class Clock:
     """One for each `start()` of a session."""
 
     def __init__(self, call: Call) -> None:
-        self.session = call.session
+        self.session, self._call, self._record = call.session, call, call.part(Record)
+        self.on_owed: Callable[[], object] = lambda: None
+        """Called whenever `is_timing_a_wait` may have become true."""
         self.on_stall: Callable[[Stall], object] = lambda _: None
         self.handoffs: list[Task] = []
         self.server_owes: AgentActivity | None = None
         """Its realtime model should reply unasked, so nothing is running."""
         self.reply_has_begun = False
         """Since the realtime model last said that the caller had begun."""
-        self._failure: Culprit | None = None
-        """A reply has failed, so it is still owed though nothing is running."""
-        self._failed_at = -math.inf
+        self.lost: Lost | None = None
+        self.deafness = Deafness(self._deserves_words, self._suspect_the_stt)
+        self._turn_ended_at = -math.inf
+        """Of the latest turn, while anything is owed."""
 
         self._wait = _Wait()
         self._since: float | None = None
@@ -76,6 +100,29 @@ class Clock:
         self._timer: asyncio.TimerHandle | None = None
         self._timeout = settings.stall_timeout()
 
+    @property
+    def is_running(self) -> bool:
+        return self._since is not None
+
+    @property
+    def is_timing_a_wait(self) -> bool:
+        return self.is_running and self._is_certain()
+
+    def waited(self) -> float:
+        """The silence so far, if the caller is surely waiting in it at this moment."""
+        self._note_audio()
+        if self._since is None or self._since >= (now := self._loop.time()):
+            return 0.0
+        is_waiting = self._is_owed() and self._is_certain() and not self._is_deliberate()
+        return self._silence(now) if is_waiting else 0.0
+
+    def turn_is_unanswered(self) -> bool:
+        output = self.session.output.audio
+        return output is not None and playout_of(output).started_at < self._turn_ended_at
+
+    def has_missed_a_turn(self) -> bool:
+        return self._wait.has_missed_a_turn
+
     # What happens in the session
 
     def review(self) -> None:
@@ -92,6 +139,7 @@ class Clock:
             self._note_audio()
         if self._timer is None and not self._wait.reported:
             self._set_timer()
+        self.on_owed()
 
     def review_safely(self, _: object = None) -> None:
         with guard("watching for stalls"):
@@ -110,12 +158,14 @@ class Clock:
             self._review_unless_timed()
 
     def caller_began(self) -> None:
+        self.deafness.sound_began()
         self._note_audio()
         if self._since is not None and (activity := self.session._activity):
             work = {*activity._speech_tasks, *self.handoffs} - {activity._on_enter_task}
             still_stuck = not work.isdisjoint(self._wait.work)
             stretch = self._loop.time() - self._since
-            if (stretch >= BREATH or still_stuck) and not self._is_deliberate():
+            is_doubtful = self.lost is not None and not self.lost.is_certain
+            if (stretch >= BREATH or still_stuck) and not (is_doubtful or self._is_deliberate()):
                 self._wait.earlier += max(0.0, stretch)
             self._wait.work = work
         self._stop()
@@ -124,20 +174,53 @@ class Clock:
     def caller_stopped(self) -> None:
         if self._caller_stopped_at == math.inf:
             self._caller_stopped_at = self._loop.time()
+            self.deafness.sound_ended()
             self.review()
 
     def turn_ended(self, activity: AgentActivity) -> None:
         """The caller has finished, and the session has taken the turn."""
         owed.end_greeting(activity)
         self._note_audio()
-        self._failure, self._measured = None, False
+        self._count_if_unanswered(self._wait.earlier)
+        self.lost, self._measured = None, False
+        self._turn_ended_at = self._loop.time()
         self._review_unless_timed()
         if self._caller_stopped_at < math.inf:
             self._caller_stopped_at = -math.inf
+        self.on_owed()
 
-    def reply_failed(self, culprit: Culprit) -> None:
-        if self._since is not None:
-            self._failure, self._failed_at = culprit, self._loop.time()
+    def lose(self, lost: Lost) -> None:
+        """Unless another speech, such as an error handler's, takes its place."""
+        activity = self.session._activity
+        others = (s for s in owed.speeches(activity) if s is not lost.speech) if activity else ()
+        if (
+            not self._closed
+            and owed.may_speak(self.session)
+            and all(speech.interrupted for speech in others)
+        ):
+            self._note_audio()
+            self.lost = lost
+            self._note_outage()
+
+    def stt_answered(self) -> None:
+        self.deafness.forget()
+        self.forget_noise()
+        if self.lost and self.lost.culprit.cause == "stt":
+            self.lost = None
+            self.review()
+
+    def take_for_noise(self) -> None:
+        """The STT has been shown to work, so the sounds that it ignored had no words."""
+        if self.lost and self.lost.culprit.cause == "stt":
+            self.lost.is_certain = False
+            self.stt_answered()
+
+    def forget_noise(self) -> None:
+        """The call has moved on from a sound that got no words."""
+        if self.lost and self.lost.may_be_noise:
+            self._stop()
+            self.lost, self._wait, self._record.in_outage = None, _Wait(), False
+            self.review()
 
     def close(self) -> None:
         """A caller who hangs up in the silence has sat through it."""
@@ -146,13 +229,61 @@ class Clock:
         now = self._loop.time()
         if self._silence(now) and self.session.output.audio_enabled and not self._nobody_there:
             self._measure(now)
+        self._count_if_unanswered(self._silence(now))
+        self.deafness.forget()
         self._stop()
+
+    # Turns that get nothing
+
+    def _deserves_words(self, began: float) -> bool:
+        """Not a sound over the agent's speech, which may be its echo, or kept from the STT."""
+        session, activity, output = self.session, self.session._activity, self.session.output.audio
+        if activity is None or output is None or playout_of(output).audible_until() > began:
+            return False
+        if owed.has_own_node(activity, "stt_node") and not self.deafness.error:
+            return False
+        is_busy = owed.has_speech(activity) or self._is_handing_off()
+        return owed.needs_transcripts(activity) and owed.may_speak(session) and not is_busy
+
+    def _suspect_the_stt(self, tries: Tries) -> None:
+        activity = self.session._activity
+        assert activity is not None and activity.stt is not None
+        if tries.are_telling:
+            self._count_unanswered(tries.count - tries.reported)
+            tries.reported = tries.count
+        self._stop()
+        self._wait.earlier = max(self._wait.earlier, self._loop.time() - tries.quiet_since)
+        self.lose(
+            Lost(Culprit("stt", activity.stt.label, None, tries.error), None, tries.are_telling)
+        )
+        self.review()
+
+    def _count_if_unanswered(self, waited: float) -> None:
+        was_kept_waiting = self.lost is not None or waited >= UNANSWERED
+        if was_kept_waiting and self.turn_is_unanswered() and not causes.running_tools(self._call):
+            self._count_unanswered(1)
+
+    def _count_unanswered(self, turns: int) -> None:
+        self._wait.has_missed_a_turn = True
+        self._record.unanswered_turns += turns
+        metrics.UNANSWERED_TURNS.record(turns)
+
+    def _is_certain(self) -> bool:
+        activity = self.session._activity
+        if activity is None or owed.has_speech(activity):
+            return True
+        if self.lost is not None:
+            return self.lost.is_certain
+        return not owed.greeting_hook(activity)  # `on_enter` may let the caller speak first
+
+    def _note_outage(self) -> None:
+        self._record.in_outage = self._wait.reported not in (None, "tool") and self._is_certain()
 
     # The clock
 
     def _is_owed(self) -> bool:
         activity = self.session._activity
-        is_due = self._failure or self._is_handing_off()
+        is_due = self.lost or self._is_handing_off()
         if not is_due and activity is not None:
             is_due = (
                 owed.is_replying(activity)
@@ -199,21 +330,24 @@ class Clock:
         if not (self._wait.earlier and self._expects_a_turn()):
             self._end_wait()
         self._stop()
-        self._failure = self.server_owes = None
+        self.lost = self.server_owes = None
+        self._turn_ended_at = -math.inf
 
     def _end_wait(self) -> None:
         """With no audio, and of no interest unless the caller was kept waiting."""
         if self._wait.reported or self._wait.earlier:
             self._measure(self._loop.time())
         self._wait, self._measured = _Wait(work=self._wait.work), False
+        self._record.in_outage = False
 
     def _silence(self, until: float) -> float:
         return self._wait.earlier + (0.0 if self._since is None else max(0.0, until - self._since))
 
     def _measure(self, until: float) -> None:
-        if not self._measured:
+        if not (self._measured or (self.lost and self.lost.may_be_noise)):
             self._measured = True
-            metrics.DEAD_AIR.record(self._silence(until))
+            self._record.dead_air.append(silence := self._silence(until))
+            metrics.DEAD_AIR.record(silence)
 
     def _note_audio(self) -> None:
         """Catch up with what the output has played. Nothing is done as each frame passes."""
@@ -227,9 +361,10 @@ class Clock:
             if (until := playout.audible_until()) > self._heard_until:
                 if self._wait.earlier or playout.started_at >= min(self._since, self._loop.time()):
                     self._measure(playout.started_at)
-                if playout.started_at >= self._failed_at:  # not just the start of that reply
-                    self._failure = None
+                if self.lost and playout.started_at >= self.lost.at:  # not just that reply's start
+                    self.lost = None
                 self._wait, self._playout = _Wait(), playout
+                self._record.in_outage = False
             if playout is self._playout:  # an interruption brings the end forward
                 if until > self._since or self._since == self._heard_until:
                     self._since = until
@@ -265,23 +400,28 @@ class Clock:
             return
         silence = self._silence(now)
         # A timer may fire a rounding error early.
-        is_new = not self._wait.reported and silence > 0 and silence + 1e-3 >= self._timeout
-        self._wait.reported |= is_new
+        stall = None
+        if not self._wait.reported and silence > 0 and silence + 1e-3 >= self._timeout:
+            # A late timer: whatever held the loop has ended, and others would get the blame.
+            culprit = causes.BLOCKED_LOOP if now - due > LOOK_AGAIN else self._culprit()
+            stall = Stall(culprit.cause, culprit.name, silence, culprit.location, culprit.error)
+            self._wait.reported = stall.cause
+            self._record.stalls.append(stall)
+            self._note_outage()
         activity = self.session._activity
         # Once reported, only a reply that is still under way can be heard again unannounced.
         if not self._wait.reported or (activity and activity._current_speech):
             self._set_timer()
-        if is_new:
-            # A late timer: whatever held the loop has ended, and others would get the blame.
-            culprit = causes.BLOCKED_LOOP if now - due > LOOK_AGAIN else self._culprit()
-            cause, name, location, error = culprit
-            self.on_stall(Stall(cause, name, silence, location, error))
+        if stall:
+            self.on_stall(stall)
 
     def _culprit(self) -> Culprit:
         with guard("naming a stall"):
             handoffs = self.handoffs if self._is_handing_off() else []
-            if culprit := causes.find(self.session, handoffs) or self._failure:
+            if culprit := causes.find(self.session, handoffs):
                 return culprit
+            if self.lost:
+                return self.lost.culprit
             if self.server_owes:
                 return causes.realtime_model(self.server_owes)
         return causes.UNKNOWN

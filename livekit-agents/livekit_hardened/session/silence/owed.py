@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
-from livekit.agents import AgentSession, llm
+from livekit import rtc
+from livekit.agents import Agent, AgentSession, llm
 from livekit.agents.voice import SpeechHandle, agent
 from livekit.agents.voice.agent_activity import AgentActivity
 
@@ -23,15 +24,18 @@ def may_speak(session: AgentSession[Any]) -> bool:
     return session._activity is None or session._activity._authorization_allowed.is_set()
 
 
+def caller(session: AgentSession[Any]) -> rtc.RemoteParticipant | None:
+    try:
+        return session._room_io.linked_participant if session._room_io else None
+    except asyncio.CancelledError:  # the room's I/O was closed while it waited for one
+        return None
+
+
 def caller_is_absent(session: AgentSession[Any]) -> bool:
     """A greeting may be ready long before anyone has joined or picked up."""
-    if session._room_io is None:
-        return False
-    try:
-        caller = session._room_io.linked_participant
-    except asyncio.CancelledError:  # the room's I/O was closed while it waited for one
-        return True
-    return caller is None or caller.attributes.get("sip.callStatus") in ("dialing", "ringing")
+    if (person := caller(session)) is None:
+        return session._room_io is not None
+    return person.attributes.get("sip.callStatus") in ("dialing", "ringing")
 
 
 def speeches(activity: AgentActivity) -> Iterator[SpeechHandle]:
@@ -45,10 +49,24 @@ def speeches(activity: AgentActivity) -> Iterator[SpeechHandle]:
 def is_replying(activity: AgentActivity) -> bool:
     if not activity._speech_tasks:  # the hooks run in these too
         return False
-    for speech in speeches(activity):
-        if not speech.interrupted:
-            return True
-    return bool(turn_hook(activity) or greeting_hook(activity))
+    return has_speech(activity) or bool(turn_hook(activity) or greeting_hook(activity))
+
+
+def has_speech(activity: AgentActivity) -> bool:
+    return any(not speech.interrupted for speech in speeches(activity))
+
+
+def has_own_node(activity: AgentActivity, node: str) -> bool:
+    """The application's node may hold words back on purpose."""
+    agent = activity.agent
+    return node in vars(agent) or getattr(type(agent), node) is not getattr(Agent, node)
+
+
+def needs_transcripts(activity: AgentActivity) -> bool:
+    """Whether the caller's speech gets a reply if, and only if, the STT finds words in it."""
+    if activity.stt is None or activity.llm is None or server_takes_turns(activity):
+        return False
+    return activity._turn_detection != "manual" and activity.session.input.audio_enabled
 
 
 def turn_detection(activity: AgentActivity) -> Task | None:

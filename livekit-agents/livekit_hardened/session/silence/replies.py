@@ -1,0 +1,86 @@
+"""Finds out, as each speech ends, whether it failed or was empty."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from livekit.agents.voice import SpeechHandle, agent_activity
+from livekit.agents.voice.agent_activity import AgentActivity
+from livekit.agents.voice.generation import _LLMGenerationData
+
+from ...aio.waiting import Task
+from ...patching import Original, Patch, Slot
+from ..stall import EMPTY_REPLY, Cause
+from . import causes, owed
+from .causes import Culprit
+from .clock import Clock, Lost
+
+
+@dataclass
+class _Reply:
+    clock: Clock
+    nodes: list[tuple[Cause, Task]] = field(default_factory=list)
+    """Those of its latest step. A draft's may have ended long before the speech does."""
+    generated: _LLMGenerationData | None = None
+
+
+_reply = Slot[_Reply]("reply")
+
+
+def follow(speech: SpeechHandle, clock: Clock) -> None:
+    _reply.set(speech, _Reply(clock))
+
+
+def _follow_llm(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if reply := _reply.get(agent_activity._SpeechHandleContextVar.get(None)):
+        reply.nodes, reply.generated = [("llm", result[0])], result[1]
+    return result
+
+
+def _follow_tts(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if reply := _reply.get(agent_activity._SpeechHandleContextVar.get(None)):
+        reply.nodes.append(("tts", result[0]))
+    return result
+
+
+def _note_end(
+    self: SpeechHandle, error: BaseException | None = None, *_: object, **__: object
+) -> None:
+    reply = _reply.get(self)
+    _reply.clear(self)
+    if reply is None or self.interrupted or not (activity := reply.clock.session._activity):
+        return
+    if failure := _failure(activity, self, reply, error):
+        reply.clock.lose(Lost(failure, speech=self))
+    elif _is_empty(activity, self, reply) and reply.clock.turn_is_unanswered():
+        model = causes.model(activity)._replace(error=EMPTY_REPLY)
+        # A model may be told to stay silent at times, but hardly to ignore a second try.
+        reply.clock.lose(Lost(model, speech=self, is_certain=reply.clock.has_missed_a_turn()))
+
+
+def _failure(
+    activity: AgentActivity, speech: SpeechHandle, reply: _Reply, error: BaseException | None
+) -> Culprit | None:
+    is_realtime = activity.realtime_llm_session is not None
+    own: list[tuple[Cause, Task]] = [("realtime", task) for task in speech._tasks if is_realtime]
+    for cause, task in reply.nodes + own:
+        if task.done() and not task.cancelled() and (raised := task.exception()):
+            return causes.failure(activity, cause, raised)
+    return causes.failure(activity, "realtime", error) if error and is_realtime else None
+
+
+def _is_empty(activity: AgentActivity, speech: SpeechHandle, reply: _Reply) -> bool:
+    if reply.generated is None:
+        return activity.realtime_llm_session is not None and not speech.chat_items
+    if reply.generated.generated_text.strip() or reply.generated.generated_functions:
+        return False
+    return not owed.has_own_node(activity, "llm_node")
+
+
+def plan(patch: Patch) -> None:
+    patch.wrap(agent_activity, "perform_llm_inference", _follow_llm)
+    patch.wrap(agent_activity, "perform_tts_inference", _follow_tts)
+    patch.before(SpeechHandle, "_mark_done", _note_end)
