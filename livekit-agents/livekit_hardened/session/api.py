@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 from ..aio.report import CloseReport
 from ..runtime import settings
 from ..runtime.budgets import TeardownBudget
+from ..runtime.logs import logger
+from .outage_plan import OutagePlan, Planned, followers
+from .record import CallReport, Record
 from .stall import Stall
 from .state import call_of, state_of
 
@@ -31,6 +34,13 @@ def close_report(session: AgentSession[Any]) -> CloseReport | None:
     return None if call is None else call.report()
 
 
+def call_report(session: AgentSession[Any]) -> CallReport:
+    """What has gone wrong since the session's latest `start()`, as far as the call has come."""
+    if (call := call_of(session)) is None:
+        return Record().report(None)
+    return call.part(Record).report(call.report() if call.closing else None)
+
+
 def on_stall(session: AgentSession[Any], callback: Callable[[Stall], object]) -> None:
     """Call `callback`, plain or async, when the caller has waited too long for a reply.
 
@@ -40,6 +50,21 @@ def on_stall(session: AgentSession[Any], callback: Callable[[Stall], object]) ->
         raise TypeError(f"callback must be callable, not {callback!r}")
     if callback not in (callbacks := state_of(session).stall_callbacks):
         callbacks.append(callback)
+
+
+def set_outage_plan(session: AgentSession[Any], plan: OutagePlan | None) -> None:
+    """Follow `plan` when the agent cannot answer, from now on. None withdraws it.
+
+    It stays set if the session is started again.
+    """
+    if not isinstance(plan, (OutagePlan, type(None))):
+        raise TypeError(f"plan must be an OutagePlan, not {type(plan).__name__}")
+    state_of(session).part(Planned).plan = plan
+    if plan and not followers:
+        logger.warning("the outage plan will not be followed: the outage_plan fix is not active")
+    if call := call_of(session):
+        for follow in followers:
+            follow(call)
 
 
 def teardown_budget(session: AgentSession[Any]) -> TeardownBudget:

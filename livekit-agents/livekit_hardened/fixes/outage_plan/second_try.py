@@ -1,0 +1,74 @@
+"""Asks once more for a reply that failed or was empty."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from typing import Any, NamedTuple
+
+from livekit.agents import SpeechCreatedEvent, llm
+from livekit.agents.voice import SpeechHandle
+from livekit.agents.voice.agent_activity import AgentActivity
+
+from ...patching import Slot
+from ...providers.repeatable import may_race
+from ...session.call import Call
+from ...session.silence import causes, owed
+
+
+class _Request(NamedTuple):
+    """It is repeated as it was made, with whatever a hook has masked, added or forbidden."""
+
+    activity: AgentActivity
+    options: dict[str, Any]
+    context: contextvars.Context
+
+
+_request = Slot[_Request]("request")
+
+
+class SecondTry:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._options: dict[str, Any] = {}
+
+    def note_request(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def note_reply(self, event: SpeechCreatedEvent) -> None:
+        """A realtime model's own reply comes with no request."""
+        options, self._options = self._options, {}
+        is_a_tools = asyncio.current_task() in causes.running_tools(self._call)
+        if (activity := self._call.session._activity) and not is_a_tools:
+            _request.set(
+                event.speech_handle, _Request(activity, options, contextvars.copy_context())
+            )
+
+    def make(self, speech: SpeechHandle) -> bool:
+        """False if it may not be made, or the call has moved on."""
+        request = _request.get(speech)
+        _request.clear(speech)
+        if request is None or (activity := request.activity) is not self._call.session._activity:
+            return False
+        is_leaving = activity.scheduling_paused or activity._new_turns_blocked
+        if is_leaving or owed.is_replying(activity) or owed.turn_detection(activity):
+            return False
+        has_run_a_tool = any(item.type == "function_call" for item in speech.chat_items)
+        if has_run_a_tool or speech.num_steps > 1 or not _is_repeatable(activity):
+            return False
+
+        options: dict[str, Any] = request.options | {"schedule_speech": True}
+        message = options.pop("user_message", None)  # which is in the history by now
+        if message and (chat_ctx := options.get("chat_ctx")):
+            options["chat_ctx"] = chat_ctx = chat_ctx.copy()
+            chat_ctx.insert(message)
+        _request.clear(request.context.run(activity._generate_reply, **options))
+        return True
+
+
+def _is_repeatable(activity: AgentActivity) -> bool:
+    # With pre-emptive generation, upstream itself runs the node more than once for a turn.
+    may_rerun = activity.session.options.preemptive_generation["enabled"]
+    if owed.has_own_node(activity, "llm_node") and not may_rerun:
+        return False
+    return may_race(None, activity.llm, llm.ToolContext(activity.tools).flatten())
