@@ -100,6 +100,7 @@ async def test_a_slow_answer_is_kept_and_the_second_request_goes_quietly(faults,
     await settle()
     assert (faults.visits(lone.point), lone.errors, other_tasks()) == (2, [], set())
     assert [m.cancelled for m in lone.metrics].count(False) == 1
+    assert all(getattr(m, "ttfb", 0) >= 0 for m in lone.metrics)
 
 
 @regression
@@ -157,6 +158,17 @@ async def test_nor_is_a_model_with_tools_of_its_own_asked_again(faults):
     tools = [type("Search", (llm.ProviderTool,), {})(id="search")]
     await fakes.LLM(faults).chat(chat_ctx=llm.ChatContext.empty(), tools=tools).collect()
     assert faults.visits("llm.request") == 1
+
+
+async def test_nor_a_stream_of_the_applications_that_names_an_official_model(faults):
+    class Graph(llm.LLMStream):
+        async def _run(self):
+            await faults.at("payment")
+
+    faults.delay("payment", 9)
+    options = {"chat_ctx": llm.ChatContext.empty(), "conn_options": APIConnectOptions()}
+    await Graph(fakes.LLM(faults), tools=[], **options).collect()
+    assert faults.visits("payment") == 1
 
 
 async def test_nor_one_that_is_receiving(faults):

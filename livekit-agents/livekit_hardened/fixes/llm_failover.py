@@ -18,6 +18,7 @@ from ..patching import Original, Patch, Slot, attached, upstream_is_at_least
 from ..providers import repeatable, spans
 from ..providers.attempt import Attempt, follow
 from ..providers.health import Adapters, close_adapter
+from ..providers.plugins import has_content
 from ..providers.probe import start_probe
 from ..providers.race import Race
 from ..providers.request import Request
@@ -47,8 +48,7 @@ class _Chat(Request[llm.ChatChunk]):
         self._order = list(self.health.providers)
         if upstream_is_at_least("1.8.5"):  # a sticky adapter begins with the last one to serve
             self._order = [self._order[index] for index in self._adapter._llm_order()]
-        about = stream._tools, stream._extra_kwargs
-        self.unknown = [p for p in self._order if not repeatable.may_race(self._adapter, p, *about)]
+        self._may_race: dict[int, bool] = {}
         self._stay_in_tool_chain()
 
     def _stay_in_tool_chain(self) -> None:
@@ -70,7 +70,20 @@ class _Chat(Request[llm.ChatChunk]):
         return self._order
 
     def may_race(self, provider: llm.LLM[Any]) -> bool:
-        return provider not in self.unknown
+        """Worked out only when needed: a healthy request never asks it of a backup."""
+        if (key := id(provider)) not in self._may_race:
+            about = self._stream._tools, self._stream._extra_kwargs
+            self._may_race[key] = repeatable.may_race(self._adapter, provider, *about)
+        return self._may_race[key]
+
+    def explain(self) -> None:
+        if unknown := [provider.label for provider in self._order if not self.may_race(provider)]:
+            logger.info(
+                "not racing %s: a request to it may run tools or keep a conversation. If it is "
+                "safe to send one twice, call livekit_hardened.set_hedge_delay() on its adapter",
+                ", ".join(unknown),
+            )
+        _has_explained.set(self._adapter, bool(unknown))
 
     def may_ask_twice(self, provider: llm.LLM[Any]) -> bool:
         return repeatable.may_ask_twice(provider, self._stream._tools, self._stream._extra_kwargs)
@@ -91,7 +104,7 @@ class _Chat(Request[llm.ChatChunk]):
         return chunks  # type: ignore[no-any-return]
 
     def is_content(self, attempt: Attempt, output: llm.ChatChunk) -> bool:
-        return bool(output.delta and (output.delta.content or output.delta.tool_calls))
+        return has_content(output)
 
     async def begin_output(self, attempt: Attempt) -> None:
         """Upstream takes the last provider to give any chunk for the one that serves."""
@@ -134,14 +147,11 @@ class _Chat(Request[llm.ChatChunk]):
 
 async def _run(original: Original, self: _Stream, *args: Any, **kwargs: Any) -> None:
     request = _Chat(self)
-    if request.unknown and not _has_explained.get(self._fallback_adapter):
-        _has_explained.set(self._fallback_adapter, True)
-        logger.info(
-            "not racing %s: a request to it may run tools or keep a conversation. If it is safe "
-            "to send one twice, call livekit_hardened.set_hedge_delay() on its adapter",
-            ", ".join(provider.label for provider in request.unknown),
-        )
-    if len(request.unknown) == len(request.order()):
+    has_explained = _has_explained.get(self._fallback_adapter)
+    may_race_first = request.may_race(request.order()[0])
+    if has_explained is None or not (has_explained or may_race_first):
+        request.explain()
+    if not (may_race_first or any(map(request.may_race, request.order()))):
         await original(self, *args, **kwargs)
         return
     winner = await Race(request).run()

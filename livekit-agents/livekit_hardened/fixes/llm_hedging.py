@@ -7,18 +7,17 @@ serves. See docs/failover.md. Affects: every supported release.
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 
 from livekit.agents import llm
 from livekit.agents.utils import aio
 
-from ..aio import internals
-from ..patching import Patch, Slot
+from ..patching import Patch
 from ..providers import repeatable
 from ..providers.connections import retire_connections
-from ..providers.watch import Watch, mute, unmute, watch_streams
+from ..providers.plugins import awaited_by_plugin, has_content
+from ..providers.watch import Watch, is_copy, mute, unmute, watch_streams
 from ..session import lifecycle
-
-_is_copy = Slot[bool]("copy")
 
 
 class _ChatWatch(Watch[llm.LLMStream]):
@@ -26,29 +25,25 @@ class _ChatWatch(Watch[llm.LLMStream]):
 
     kind = "llm"
 
-    def __init__(self, stream: llm.LLMStream) -> None:
+    def __init__(self, stream: llm.LLMStream, provider: llm.LLM[Any]) -> None:
         self._fields, self._items = vars(stream).copy(), stream._chat_ctx.items.copy()
-        super().__init__(stream, stream._llm)
-        self._silent_since = self._looked_at = self._due_since
+        super().__init__(stream, provider)
+        self._silent_since = self._due_since
         self._awaited: object = None
         self._look_at(self._due_since + self._delay / 2)
 
     def _on_output(self, output: llm.ChatChunk) -> None:
         type(self._channel).send_nowait(self._channel, output)
-        if _is_content(output):
+        if has_content(output):
             self._pace.note_answer(self._loop.time() - self._due_since)
             self.end()
 
     def _look(self) -> None:
         # A plugin yields nothing while a model reasons, but its task wakes up as it receives.
-        awaited, now = internals.awaited_by(self._first), self._loop.time()
-        if isinstance(awaited, asyncio.Task):
-            awaited = internals.awaited_by(awaited)
+        awaited = awaited_by_plugin(self._first)
         if self._awaited is None or awaited is not self._awaited:
-            self._silent_since = self._looked_at
-        self._awaited, self._looked_at = awaited, now
-        overdue_at = self._silent_since + self._delay
-        if self._has_come(overdue_at) and self._is_repeatable():
+            self._awaited, self._silent_since = awaited, self._loop.time() - self._delay / 2
+        if self._has_come(self._silent_since + self._delay) and self._is_repeatable():
             self._call_backup()
             self._ask_again(self._request)
 
@@ -66,7 +61,7 @@ class _ChatWatch(Watch[llm.LLMStream]):
 
         def hold(chunk: llm.ChatChunk) -> None:
             held.append(chunk)
-            if _is_content(chunk) and task is self._second:
+            if has_content(chunk) and task is self._second:
                 self._pace.note_answer(self._loop.time() - began)
                 self._take_over()
                 unmute(copy)
@@ -76,21 +71,12 @@ class _ChatWatch(Watch[llm.LLMStream]):
                     self._channel.send_nowait(held.pop(0))
 
         vars(own_channel)["send_nowait"] = hold
-        _is_copy.set(copy, True)
+        is_copy.set(copy, True)
         mute(copy)
         await retire_connections(self._provider)
         await copy._main_task()
 
 
-def _is_content(chunk: llm.ChatChunk) -> bool:
-    return bool(chunk.delta and (chunk.delta.content or chunk.delta.tool_calls))
-
-
-def _begin(stream: llm.LLMStream) -> None:
-    if repeatable.is_official(type(stream._llm).__module__) and not _is_copy.get(stream):
-        _ChatWatch(stream)
-
-
 def plan(patch: Patch) -> None:
     patch.include(lifecycle.plan)
-    watch_streams(patch, llm.LLMStream, _begin)
+    watch_streams(patch, llm.LLMStream, _ChatWatch)

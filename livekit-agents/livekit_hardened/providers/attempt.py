@@ -8,20 +8,17 @@ from __future__ import annotations
 import asyncio
 import enum
 import math
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 
-from livekit.agents.metrics.base import Metadata
-
-from ..aio import internals
 from ..aio.waiting import Task
 from ..patching import Patch
-from ..runtime.logs import guard
 from . import limits
 from .health import Health
+from .plugins import awaited_by_plugin, report_usage
 
 # Every task that an attempt starts inherits this, even those of the application's event handlers,
 # which may outlive it by hours. So it is weak, and never a reason to cancel anything.
@@ -139,10 +136,7 @@ class Attempt:
         ):  # it may still be sending the request
             self._awaited = None
             return
-        # A plugin that is receiving wakes up, so its task waits for something new.
-        awaited = internals.awaited_by(self._plugin_task())
-        if isinstance(awaited, asyncio.Task):
-            awaited = internals.awaited_by(awaited)
+        awaited = awaited_by_plugin(self._plugin_task())
         if self._awaited is not None and awaited is not self._awaited:
             self._received_at = now
         self._awaited = awaited
@@ -181,17 +175,7 @@ class Attempt:
         """Its task was cancelled. Upstream reports no usage for most requests that end so."""
         if self._has_metrics or not self._has_begun:
             return
-        provider = self.provider
-        with guard("counting a cancelled request"):
-            if usage := self.request.usage_of(
-                self,
-                label=provider.label,
-                request_id="",
-                timestamp=time.time(),
-                duration=self._now() - self._began,
-                metadata=Metadata(model_name=provider.model, model_provider=provider.provider),
-            ):
-                provider.emit("metrics_collected", usage)
+        report_usage(self.provider, self._now() - self._began, partial(self.request.usage_of, self))
 
 
 def _note_metrics(self: object, event: str, *args: Any, **_: object) -> None:

@@ -13,9 +13,8 @@ class Lineup:
     def __init__(self, request: Request[Any]) -> None:
         self._request, self._health = request, request.health
         self.order = request.order()
-        self.is_all_repeatable = all(map(request.may_race, self.order))
         self._all_down = not any(map(self._health.available, self.order))
-        if self._all_down and self.is_all_repeatable:
+        if self._all_down and request.is_all_repeatable():
             # Or one that always dies in mid-output would keep the others from ever being asked.
             self.order = sorted(self.order, key=self._health.failed_at)
         self._latest: dict[int, Attempt] = {}
@@ -26,10 +25,12 @@ class Lineup:
 
     def counts(self, failure: Attempt) -> bool:
         """A request that stock would not have made must not bring an unknown model's turn."""
-        return self.is_all_repeatable or failure.has_led or not failure.is_extra
+        return failure.has_led or not failure.is_extra or self._request.is_all_repeatable()
 
     def next_alone(self) -> int | None:
         """With nobody running: stock's choice, or else one that may have recovered unseen."""
+        if not self._latest and self._health.available(self.order[0]):
+            return 0
         places = [
             p for p, failure in self._candidates(()) if not (failure and self.counts(failure))
         ]

@@ -15,9 +15,8 @@ from .request import Request
 
 
 class Patience:
-    def __init__(self, request: Request[Any], *, may_give_up: bool) -> None:
+    def __init__(self, request: Request[Any]) -> None:
         self._request, self._loop = request, asyncio.get_running_loop()
-        self._may_give_up = may_give_up
         self.alarm = Alarm()
 
     def has_come(self, moment: float) -> bool:
@@ -29,17 +28,19 @@ class Patience:
     def hopeless(self, running: Collection[Attempt]) -> list[Attempt]:
         """When one has had all its time, so have those that have timed out behind it."""
         spent = [attempt for attempt in running if self.has_come(self._hopeless_at(attempt))]
-        if not spent:
+        if not spent or not self._request.is_all_repeatable():
             return []
         late = (a for a in running if a.due is OutputDue.CERTAINLY and not a.task.done())
         return [a for a in late if a in spent or a.silence >= self._request.timeout]
 
     async def wait(self, running: Collection[Attempt]) -> float:
         """Until woken, or the next look. Returns for how long the event loop was blocked."""
-        blocked = await self._sleep(self._until_next_look(running))
-        if blocked:  # what arrived meanwhile has not been read yet
-            blocked += await self._sleep(limits.LATE_CHECK)
-        return blocked
+        blocked = await self.alarm.sleep_until(self._next_look(running))
+        if blocked <= limits.LATE_CHECK:
+            return 0.0
+        # What arrived meanwhile has not been read yet.
+        again = await self.alarm.sleep_until(self._loop.time() + limits.LATE_CHECK)
+        return blocked + (again if again > limits.LATE_CHECK else 0.0)
 
     def _overdue_at(self, attempt: Attempt) -> float:
         request, delay = self._request, self._request.delay
@@ -53,7 +54,8 @@ class Patience:
         if attempt.is_chain_step and not attempt.is_retrying:
             timeout = max(limits.CHAIN_TIMEOUTS * request.timeout, timeout)
             return attempt.silent_since + _less_earlier_silence(timeout, attempt)
-        unusual_at = max(attempt.backup_at, attempt.times_out_at(BACKUP_DELAY))
+        if (unusual_at := attempt.backup_at) < math.inf:
+            unusual_at = max(unusual_at, attempt.times_out_at(BACKUP_DELAY))
         if attempt.has_led:
             may_pause = request.may_pause(attempt.provider)
             return min(unusual_at, math.inf if may_pause else attempt.times_out_at(timeout))
@@ -62,25 +64,23 @@ class Patience:
         return attempt.due_since + _less_earlier_silence(max(delay, limits.LEAST_LOOK), attempt)
 
     def _hopeless_at(self, attempt: Attempt) -> float:
-        if not self._may_give_up or attempt.due is not OutputDue.CERTAINLY or attempt.task.done():
+        if attempt.due is not OutputDue.CERTAINLY or attempt.task.done():
             return math.inf
         since = max(attempt.certain_since, attempt.silent_since)
         return since + limits.LAST_TIMEOUT * self._request.timeout
 
-    def _until_next_look(self, running: Collection[Attempt]) -> float:
-        now, overdue_at = self._loop.time(), max(map(self._overdue_at, running))
+    def _next_look(self, running: Collection[Attempt]) -> float:
+        request, now = self._request, self._loop.time()
+        overdue_at = max(map(self._overdue_at, running))
         # If they are overdue already, nobody can join, until a probe ends.
-        seconds = [limits.JOIN_CHECK if self.has_come(overdue_at) else overdue_at - now]
+        moments = [now + limits.JOIN_CHECK if self.has_come(overdue_at) else overdue_at]
         for attempt in running:
-            seconds.append(self._hopeless_at(attempt) - now)
-            if (delay := self._request.delay) is not None and not attempt.has_led:
+            if (hopeless_at := self._hopeless_at(attempt)) > now + limits.TIMER_ERROR:
+                moments.append(hopeless_at)
+            if request.delay is not None and not attempt.has_led:
                 # To notice in time a blocked loop, or that output has become due.
-                seconds.append(max(delay / 2, limits.LEAST_LOOK))
-        return min(self._request.look_every, *seconds)
-
-    async def _sleep(self, seconds: float) -> float:
-        late = await self.alarm.sleep_until(self._loop.time() + seconds)
-        return late if late > limits.LATE_CHECK else 0.0
+                moments.append(now + max(request.delay / 2, limits.LEAST_LOOK))
+        return min(now + request.look_every, *moments)
 
 
 def _less_earlier_silence(seconds: float, attempt: Attempt) -> float:

@@ -29,8 +29,7 @@ class Race:
     def __init__(self, request: Request[Any]) -> None:
         self._request, self._health = request, request.health
         self._lineup = Lineup(request)
-        # Otherwise a timeout of ours could send this request, or the next, to an unknown model.
-        self._patience = Patience(request, may_give_up=self._lineup.is_all_repeatable)
+        self._patience = Patience(request)
         self._running: list[Attempt] = []
         """In the order in which they were asked."""
         self._leader: Attempt | None = None
@@ -40,8 +39,6 @@ class Race:
         """Returns the attempt whose output was delivered. If that broke off, it has an `error`."""
         try:
             while True:
-                if answer := self._drop_failures() or await self._finished():
-                    return answer
                 if not self._running:
                     self._ask_next()
                 elif self._patience.are_overdue(self._running):
@@ -50,15 +47,19 @@ class Race:
                 with guard("timing a request"):
                     for attempt in self._running:
                         attempt.observe(blocked)
+                if answer := self._drop_failures() or await self._finished():
+                    return answer
         finally:
-            await self._interrupt()
+            if self._running:
+                await self._interrupt()
 
     # Running an attempt
 
     def _ask_next(self) -> None:
         place = self._lineup.next_alone()
-        with guard("starting probes"):
-            self._lineup.probe_before(place)
+        if place != 0:
+            with guard("starting probes"):
+                self._lineup.probe_before(place)
         if place is None:
             labels = [provider.label for provider in self._health.providers]
             raise APIConnectionError(f"all {self._health.kind.upper()}s failed ({labels})")
@@ -178,7 +179,7 @@ class Race:
             if self._was_hedged:
                 self._health.count_race(winner.provider, [loser.provider for loser in losers])
             # To mark one down without proof could send the next request to an unknown model.
-            may_suspect = self._lineup.is_all_repeatable
+            may_suspect = self._request.is_all_repeatable()
             for loser in losers:
                 loser.reporter.end_silence()  # the caller has been answered
                 has_failed = loser.error or (loser.is_retrying and may_suspect)
@@ -202,8 +203,7 @@ class Race:
 
     async def _interrupt(self) -> None:
         """End whatever still runs, as when the caller has interrupted the reply."""
-        if not (attempts := list(self._running)):
-            return
+        attempts = list(self._running)
         with guard("noting a silence"):
             for attempt in attempts:
                 self._note_interruption(attempt)
@@ -231,5 +231,5 @@ class Race:
             attempt.reporter.interrupted(attempt.silence)
         elif attempt.silence < limits.LEAST_WAIT:
             attempt.reporter.won()
-        elif self._lineup.is_all_repeatable and self._request.delay != math.inf:
+        elif self._request.is_all_repeatable() and self._request.delay != math.inf:
             attempt.reporter.trailed_off(attempt.silence / self._request.timeout)

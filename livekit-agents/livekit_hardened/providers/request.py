@@ -67,6 +67,10 @@ class Request(ABC, Generic[Output]):
     def may_race(self, provider: Any) -> bool:
         return repeatable.may_race(self.health.adapter, provider)
 
+    def is_all_repeatable(self) -> bool:
+        """If not, a timeout of ours could send this request, or the next, to an unknown model."""
+        return all(map(self.may_race, self.health.providers))
+
     def may_ask_twice(self, provider: Any) -> bool:
         return repeatable.may_ask_twice(provider)
 

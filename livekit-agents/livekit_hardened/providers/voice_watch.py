@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from functools import partial
 from typing import Any
 
-from livekit.agents import APIError, metrics, tts
-from livekit.agents.metrics.base import Metadata
-from livekit.agents.tts.tts import _ChunkedStreamFromStream
+from livekit.agents import APIError, tts
 from livekit.agents.utils import aio
 
+from ..aio.waiting import Task
 from ..patching import Patch, Slot
-from ..runtime.logs import guard, logger
+from ..runtime.logs import logger
 from ..session import lifecycle
 from . import repeatable, reply
 from .connections import retire_connections
 from .passage import LETTER, SENTENCE_END, Passage
+from .plugins import report_usage, tts_usage
 from .watch import Watch, mute, unmute, watch_of, watch_streams
 
 _Stream = tts.ChunkedStream | tts.SynthesizeStream
@@ -38,8 +37,8 @@ _FASTER_THAN_ANY_VOICE, _BRISKNESS_MARGIN = 0.1, 0.85
 class _VoiceWatch(Watch[_Stream]):
     kind = "tts"
 
-    def __init__(self, stream: _Stream) -> None:
-        super().__init__(stream, stream._tts)
+    def __init__(self, stream: _Stream, provider: tts.TTS[Any]) -> None:
+        super().__init__(stream, provider)
         self._passage, self._plays_until = Passage(), 0.0
         self._has_sent = False
         self._may_resume = RESUME in enabled and reply.is_in_reply()
@@ -47,8 +46,7 @@ class _VoiceWatch(Watch[_Stream]):
 
     @property
     def _text(self) -> str:
-        stream = self._stream
-        return stream.input_text if isinstance(stream, tts.ChunkedStream) else _text_of(stream)
+        return _text_of(self._stream)
 
     # When audio is due
 
@@ -185,49 +183,48 @@ class _VoiceWatch(Watch[_Stream]):
                         self._attempt.request.has_resumed = True
                     passage.pass_on(audio.frame)
                     aio.Chan.send_nowait(channel, audio)
-            finally:
+            except asyncio.CancelledError:
                 if not serves:
                     self._count(second, began, 0.0)
+                raise
 
     def _open(self, start: int) -> _Stream:
         first, provider = self._stream, self._stream._tts
+        # By its class: a wrapper on the object has already done its work on this text.
+        cls, options = type(provider), first._conn_options
         second: _Stream
         if isinstance(first, tts.ChunkedStream):
-            second = provider.synthesize(first.input_text, conn_options=first._conn_options)
+            second = cls.synthesize(provider, first.input_text, conn_options=options)
+            second._synthesize_task.add_done_callback(partial(_hide_if_failed, second))
         else:
-            second = provider.stream(conn_options=first._conn_options)
-            share_input(first, second, start)
+            second = cls.stream(provider, conn_options=options)
+            _share_input(first, second, start)
         vars(second).update({name: vars(first)[name] for name in _OPTIONS if name in vars(first)})
         _repeats.set(second, bool(self._passage.seconds))
         return second
 
     def _count(self, loser: _Stream, began: float, seconds: float) -> None:
         """In place of upstream's metrics, which would be missing, or have a `ttfb` of -1."""
-        provider, waited = self._provider, self._loop.time() - began
         loser._current_attempt_has_error = True
-        if not loser._started_time:  # it had sent no text
-            return
-        with guard("counting a cancelled request"):
-            usage = metrics.TTSMetrics(
-                label=provider.label,
-                request_id="",
-                timestamp=time.time(),
-                ttfb=waited,
-                duration=waited,
-                audio_duration=seconds,
-                cancelled=True,
-                characters_count=len(getattr(loser, "_pushed_text", self._text)),
-                streamed=isinstance(loser, tts.SynthesizeStream),
-                metadata=Metadata(model_name=provider.model, model_provider=provider.provider),
-            )
-            provider.emit("metrics_collected", usage)
+        if isinstance(loser, tts.ChunkedStream) or loser._started_time:  # it has sent its text
+            text, is_streamed = _text_of(loser), isinstance(loser, tts.SynthesizeStream)
+            usage = partial(tts_usage, text, streamed=is_streamed, audio_duration=seconds)
+            report_usage(self._provider, self._loop.time() - began, usage)
+
+
+def _hide_if_failed(stream: tts.ChunkedStream, task: Task) -> None:
+    """Muted, it would still report metrics."""
+    if not task.cancelled() and task.exception():
+        stream._current_attempt_has_error = True
 
 
 async def _nothing() -> None:
     pass
 
 
-def _text_of(stream: tts.SynthesizeStream) -> str:
+def _text_of(stream: _Stream) -> str:
+    if isinstance(stream, tts.ChunkedStream):
+        return stream.input_text
     return "".join(item for item in stream._input_buffer if isinstance(item, str))
 
 
@@ -235,7 +232,7 @@ def _is_flushed(stream: tts.SynthesizeStream) -> bool:
     return stream._input_ch.closed or bool(stream._num_segments and not stream._mtc_text)
 
 
-def share_input(first: tts.SynthesizeStream, second: tts.SynthesizeStream, start: int) -> None:
+def _share_input(first: tts.SynthesizeStream, second: tts.SynthesizeStream, start: int) -> None:
     """Give the second stream the first's text from `start`, and whatever is yet to come."""
     channel = first._input_ch
 
@@ -255,13 +252,6 @@ def share_input(first: tts.SynthesizeStream, second: tts.SynthesizeStream, start
     vars(channel).update(send_nowait=send, close=close)
 
 
-def _begin(stream: _Stream) -> None:
-    # A request that only wraps a stream leaves it to that stream's watch.
-    is_wrapper = isinstance(stream, _ChunkedStreamFromStream)
-    if repeatable.is_official(type(stream._tts).__module__) and not is_wrapper:
-        _VoiceWatch(stream)
-
-
 def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
     if isinstance(watch := watch_of.get(self), _VoiceWatch):
         watch.note_sent()
@@ -276,6 +266,6 @@ def plan(patch: Patch) -> None:
     patch.include(lifecycle.plan)
     patch.include(reply.plan)
     for streams in (tts.ChunkedStream, tts.SynthesizeStream):
-        watch_streams(patch, streams, _begin)
+        watch_streams(patch, streams, _VoiceWatch)
     patch.before(tts.SynthesizeStream, "_mark_started", _note_sent)
     patch.before(tts.SynthesizeStream, "flush", _note_flush)

@@ -12,7 +12,8 @@ import contextvars
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from livekit.agents import llm, tts
 
@@ -26,10 +27,13 @@ from .attempt import current_attempt
 from .background import BackgroundTasks
 from .hedging import hedge_delay
 from .pace import BACKUP_DELAY, pace_of
+from .repeatable import is_official
 
 _Stream = TypeVar("_Stream", bound="llm.LLMStream | tts.ChunkedStream | tts.SynthesizeStream")
 
 watch_of: Slot[Watch[Any]] = Slot("watch")
+is_copy = Slot[bool]("copy")
+"""On a stream that is another's second request, and shares its watch."""
 
 
 class Watch(ABC, Generic[_Stream]):
@@ -38,7 +42,7 @@ class Watch(ABC, Generic[_Stream]):
     def __init__(self, stream: _Stream, provider: Any) -> None:
         """Call it in the stream's own task, before its request is made."""
         self._stream, self._provider = stream, provider
-        self._channel: Any = stream._event_ch
+        self._channel = cast(Any, stream._event_ch)
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         self._first: Task = asyncio.current_task()  # type: ignore[assignment]
         self._second: Task | None = None
@@ -47,7 +51,8 @@ class Watch(ABC, Generic[_Stream]):
         self._due_since = self._loop.time()
         self._delay, self._usual = self._choose_delays()
         watch_of.set(stream, self)
-        vars(self._channel)["send_nowait"] = self._on_output
+        # Not through `vars`, which would slow down every later use of the channel.
+        self._channel.send_nowait = self._on_output
 
     @abstractmethod
     def _on_output(self, output: Any) -> None:
@@ -92,12 +97,12 @@ class Watch(ABC, Generic[_Stream]):
         return True
 
     def _call_backup(self, wait: float = BACKUP_DELAY) -> None:
-        if self._attempt and wait < math.inf:
-            self._attempt.backup_at = self._loop.time() + wait
-            self._attempt.on_news()
+        if attempt := self._attempt:
+            attempt.backup_at = min(attempt.backup_at, self._loop.time() + wait)
+            attempt.on_news()
 
     def _ask_again(self, request: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if self._pace.take_extra():
+        if self._second is None and self._pace.take_extra():
             logger.info("%s has not answered; asking it again", self._provider.label)
             self._start_second(request())
             self._first.add_done_callback(self._drop_second)
@@ -150,8 +155,9 @@ class Watch(ABC, Generic[_Stream]):
     def end(self) -> None:
         self._stop_timer()
         self._drop_second()
-        vars(self._channel).pop("send_nowait", None)
-        watch_of.clear(self._stream)
+        if watch_of.get(self._stream):
+            del self._channel.send_nowait
+            watch_of.clear(self._stream)
 
     def _stop_timer(self) -> None:
         if self._timer:
@@ -161,15 +167,15 @@ class Watch(ABC, Generic[_Stream]):
 
 def mute(stream: object) -> None:
     """An error ends this stream's request, with no event and no retry."""
-    vars(stream)["_emit_error"] = _raise
+
+    def give_up(error: Exception, recoverable: bool) -> None:
+        raise error
+
+    vars(stream)["_emit_error"] = give_up
 
 
 def unmute(stream: object) -> None:
     vars(stream).pop("_emit_error", None)
-
-
-def _raise(error: Exception, recoverable: bool) -> None:
-    raise error
 
 
 def _abandon(task: Task) -> None:
@@ -184,10 +190,14 @@ def _disregard_error(task: Task) -> None:
         task.exception()
 
 
-def _main_task(begin: Callable[[Any], object], original: Original) -> Original:
+def _main_task(watch: type[Watch[Any]], original: Original) -> Original:
     def main_task(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard("watching a request"):
-            begin(self)
+        # A stream of another class may do more than ask its provider, such as mask what it sends.
+        if is_official(type(self).__module__) and not is_copy.get(self):
+            with guard("watching a request"):
+                provider = self._llm if watch.kind == "llm" else self._tts
+                if is_official(type(provider).__module__):
+                    watch(self, provider)
         return original(self, *args, **kwargs)
 
     return main_task
@@ -207,9 +217,8 @@ def _note_close(self: object, *_: object, **__: object) -> None:
         watch.end()
 
 
-def watch_streams(patch: Patch, streams: type, begin: Callable[[Any], object]) -> None:
-    """`begin` gives a stream its watch, if it is to have one."""
+def watch_streams(patch: Patch, streams: type, watch: type[Watch[Any]]) -> None:
     patch.uses(streams, "__init__", "_main_task", "_event_ch", "add_done_callback")
-    patch.decorate(streams, "_main_task", lambda original: _main_task(begin, original))
+    patch.decorate(streams, "_main_task", partial(_main_task, watch))
     patch.wrap(streams, "_emit_error", _emit_error)
     patch.before(streams, "aclose", _note_close)

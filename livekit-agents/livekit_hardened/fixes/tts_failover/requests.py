@@ -8,7 +8,7 @@ import sys
 import weakref
 from abc import abstractmethod
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from livekit.agents import APIConnectionError, APIConnectOptions, metrics, tts
 from livekit.agents.tts import fallback_adapter as upstream
@@ -22,6 +22,7 @@ from ...providers.attempt import Attempt, OutputDue, current_attempt, follow
 from ...providers.audio import Audio, resampled, start_over
 from ...providers.health import Health
 from ...providers.passage import LETTER, SENTENCE_END, Passage
+from ...providers.plugins import tts_usage
 from ...providers.probe import start_probe
 from ...providers.request import Request
 from ...runtime.logs import guard
@@ -54,7 +55,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         self._takes_frames = upstream_is_at_least("1.8.3")
         self._serving: list[Any] = []
         self._has_last_frame = False
-        self._leader: Attempt
+        self._leader: Attempt | None = None
 
     @abstractmethod
     def _ask(self, attempt: Attempt) -> Audio: ...
@@ -66,8 +67,8 @@ class Synthesis(Request[tts.SynthesizedAudio]):
     def is_whole(self) -> bool:
         """Whether the attempt that led has given all its audio, though it may then have failed."""
         # An adapter within this one ends its segment before it raises.
-        is_cut = _ended_in_error.get(self._leader) or type(self._leader.error) is BrokeOff
-        return self._has_last_frame and not is_cut
+        is_cut = (leader := self._leader) and type(leader.error) is BrokeOff
+        return self._has_last_frame and not (is_cut or _ended_in_error.get(leader))
 
     def _has_all_text(self) -> bool:
         return True
@@ -85,7 +86,7 @@ class Synthesis(Request[tts.SynthesizedAudio]):
         return resampled(audio, rate) if status.needs_resampling else audio
 
     def close(self) -> None:
-        vars(self).pop("_leader", None)  # or only the collector would free the streams
+        self._leader = None  # or only the collector would free the streams
         while self._serving:
             self._serving.pop().serving -= 1
 
@@ -136,7 +137,7 @@ class ChunkedSynthesis(Synthesis):
         return _count_opening(self._stream) <= _MOST_OPENINGS
 
     def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics:
-        return _usage(self._stream.input_text, streamed=False, **fields)
+        return tts_usage(self._stream.input_text, streamed=False, **fields)
 
     def probe(self, provider: tts.TTS[Any]) -> None:
         start_probe(self, provider)
@@ -158,9 +159,10 @@ class StreamedSynthesis(Synthesis):
         self._to_probe: list[tts.TTS[Any]] = []
         self._resumes = voice_watch.RESUME in voice_watch.enabled and reply.is_in_reply()
         # Text goes straight on to the providers, with no task to wake for each word.
-        while not stream._input_ch.empty():
-            self._share(stream._input_ch.recv_nowait())
-        vars(stream._input_ch).update(send_nowait=self._share, close=self._end_text)
+        self._source = cast(Any, stream._input_ch)
+        while not self._source.empty():
+            self._share(self._source.recv_nowait())
+        self._source.send_nowait, self._source.close = self._share, self._end_text
 
     def _share(self, item: object) -> None:
         for text in self._inputs.values():
@@ -175,7 +177,7 @@ class StreamedSynthesis(Synthesis):
         self._note_due()
 
     def _end_text(self) -> None:
-        aio.Chan.close(self._stream._input_ch)
+        aio.Chan.close(self._source)
         for text in self._inputs.values():
             text.close()
         self._note_due()
@@ -263,7 +265,7 @@ class StreamedSynthesis(Synthesis):
         stream: tts.SynthesizeStream | None = loser.stream
         if stream is None or not _has_sent_text(stream):
             return None
-        return _usage(stream._pushed_text, streamed=True, **fields)
+        return tts_usage(stream._pushed_text, streamed=True, **fields)
 
     def probe(self, provider: tts.TTS[Any]) -> None:
         """It has to wait for the text."""
@@ -271,20 +273,12 @@ class StreamedSynthesis(Synthesis):
 
     def close(self) -> None:
         super().close()
-        for name in ("send_nowait", "close"):
-            del vars(self._stream._input_ch)[name]
+        del self._source.send_nowait, self._source.close
         self._inputs.clear()
         self._passages.clear()
         if self._text:
             for provider in self._to_probe:
                 start_probe(self, provider)
-
-
-def _usage(text: str, **fields: Any) -> metrics.TTSMetrics:
-    waited = fields["duration"]
-    return metrics.TTSMetrics(
-        ttfb=waited, audio_duration=0.0, cancelled=True, characters_count=len(text), **fields
-    )
 
 
 def _has_sent_text(stream: tts.SynthesizeStream) -> bool:
