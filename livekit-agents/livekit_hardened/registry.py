@@ -68,6 +68,8 @@ _FIXES = (
     _Fix("shared_toolsets", "the last agent closes a shared toolset"),
     _Fix("teardown", "a session's close is bounded and retryable"),
     _Fix("stall_watch", "dead air is reported, with its cause"),
+    _Fix("call_report", "a call's report says why its caller waited"),
+    _Fix("outage_plan", "with a plan, a failed call ends in an apology and a hang-up"),
     _Fix("job", "a job that ends delivers everything, and exits"),
     _Fix("job_telemetry", "jobs in threads export their own", fixed_in="1.8.0"),
     _Fix("metrics_export", "metrics are flushed, and served to Prometheus"),
