@@ -105,3 +105,15 @@ def test_every_wrapper_accepts_keywords_that_it_does_not_know():
     assert len(wrappers) > 50
     kinds = {w: [p.kind for p in inspect.signature(w).parameters.values()] for w in wrappers}
     assert [w for w in wrappers if inspect.Parameter.VAR_KEYWORD not in kinds[w]] == []
+
+
+def test_no_method_has_two_wrappers():
+    """Notes cannot change a call's arguments or result, so a method may have any number."""
+    status()
+    notes = (methods.Kind.NOTE, methods.Kind.AROUND)
+    shared = {
+        name
+        for (_, name), method in patch._methods.items()
+        if sum(k not in notes and f.__module__ != patch.__name__ for k, f in method.layers) > 1
+    }
+    assert shared <= {"_update_activity", "_user_turn_completed_task", "perform_tts_inference"}

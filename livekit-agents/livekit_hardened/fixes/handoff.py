@@ -9,6 +9,7 @@ runs twice. Affects: every supported release.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,13 +81,15 @@ def _is_failure(agent: Agent, error: BaseException) -> bool:
 async def _update_activity(
     original: Original, self: AgentSession[Any], agent: Agent, *args: Any, **kwargs: Any
 ) -> Any:
-    if self._activity is None:  # start(), which raises to its caller
-        return await original(self, agent, *args, **kwargs)
-    _has_begun.set(asyncio.current_task(), True)
+    is_handoff = self._activity is not None  # else it is start(), which raises to its caller
+    if is_handoff:
+        _has_begun.set(asyncio.current_task(), True)
     try:
         return await original(self, agent, *args, **kwargs)
     except BaseException as error:
-        if not _is_closing(self) and _is_failure(agent, error):
+        if self._activity is not None and not self._activity._started:
+            _leave_without_on_exit(self._activity)
+        if is_handoff and not _is_closing(self) and _is_failure(agent, error):
             is_task = kwargs.get("previous_activity") == "pause"
             await _handle(_Failure(self, agent, error), original, is_task=is_task)
         raise
@@ -122,11 +125,14 @@ def _keep_on_exit_from_repeating(activity: AgentActivity) -> None:
         activity._on_exit_task = asyncio.create_task(asyncio.sleep(0))
 
 
-async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
-    """A handoff from an agent that never entered does not call its `on_exit`."""
-    if not self._started and kwargs.get("new_activity") is not None:
-        return None
-    return await original(self, *args, **kwargs)
+def _leave_without_on_exit(activity: AgentActivity) -> None:
+    """Its agent never entered, so a handoff from it has nothing to drain."""
+    drain = activity.drain
+
+    async def drain_unless_handing_off(**kwargs: Any) -> object:
+        return None if kwargs.get("new_activity") else await drain(**kwargs)
+
+    vars(activity)["drain"] = drain_unless_handing_off
 
 
 async def _resume_parent(failure: _Failure, activity: AgentActivity, update: Original) -> bool:
@@ -153,10 +159,9 @@ def _listen_again(activity: AgentActivity) -> None:
     vars(activity).pop("push_audio", None)
 
 
-async def _resume(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
-    result = await original(self, *args, **kwargs)
+def _resuming(self: AgentActivity, *_: Any, **__: Any) -> Iterator[None]:
+    yield
     _listen_again(self)
-    return result
 
 
 def _close_unless_rescued(
@@ -247,12 +252,11 @@ def _generate_reply(original: Original, self: AgentSession[Any], *args: Any, **k
 
 
 def plan(patch: Patch) -> None:
-    patch.uses(AgentSession, "_update_activity", "resume")
+    patch.uses(AgentSession, "_update_activity", "resume", "drain", "new_activity")
     patch.uses(AgentSession, "_forward_audio_task", "push_audio")
     patch.uses(AgentTask, "_AgentTask__await_impl", "previous_activity", "pause")
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)
     patch.wrap(AgentSession, "_update_activity", _update_activity)
-    patch.wrap(AgentActivity, "drain", _drain)
-    patch.wrap(AgentActivity, "resume", _resume)
+    patch.around(AgentActivity, "resume", _resuming)
     patch.wrap(AgentTask, "_AgentTask__await_impl", _await_task)
     patch.wrap(AgentSession, "generate_reply", _generate_reply)

@@ -6,14 +6,14 @@ them. They go nowhere else, and start no turn. Affects: every supported release.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from livekit.agents import Agent, AgentSession, llm, utils
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import _EndOfTurnInfo
 
-from ..patching import Original, Patch, Slot
-from ..runtime.logs import guard
+from ..patching import Patch, Slot
 
 _FILTERS = ("stt_node", "on_user_turn_completed")
 
@@ -64,18 +64,16 @@ def _keep_turn(self: AgentActivity, info: _EndOfTurnInfo, *_: Any, **__: Any) ->
     _keep(self, info.new_transcript)
 
 
-async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
-    """Keeps the words of a turn that had not ended when the agent stopped listening."""
+def _keep_unfinished_turn(self: AgentActivity, *_: Any, **__: Any) -> Iterator[None]:
+    """One that had not ended when the agent stopped listening."""
     recognition = self._audio_recognition
-    result = await original(self, *args, **kw)
-    with guard("keeping a turn"):
-        if recognition is not None and recognition._turn_detection_mode != "manual":
-            _keep(self, recognition._audio_transcript)
-    return result
+    yield
+    if recognition is not None and recognition._turn_detection_mode != "manual":
+        _keep(self, recognition._audio_transcript)
 
 
 def plan(patch: Patch) -> None:
     patch.uses(AgentActivity, "on_end_of_turn", "_new_turns_blocked", "_closing")
     patch.before(AgentSession, "update_agent", _note_handoff)
     patch.before(AgentActivity, "on_end_of_turn", _keep_turn)
-    patch.wrap(AgentActivity, "_close_session", _close_session)
+    patch.around(AgentActivity, "_close_session", _keep_unfinished_turn)

@@ -8,7 +8,7 @@ Affects: every supported release.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,7 +19,6 @@ from livekit.agents.voice.agent_activity import AgentActivity
 
 from ..patching import Original, Patch
 from ..patching.objects import intercepting
-from ..runtime.logs import guard
 from ..session import lifecycle
 from ..session.call import Call
 from ..session.state import state_of
@@ -67,26 +66,24 @@ def _closed_by(activity: AgentActivity) -> _Objects:
     return _within([*activity._mcp_tools, *activity.agent.tools])
 
 
-async def _set_up(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+def _setting_up(self: AgentActivity, *_: Any, **__: Any) -> Iterator[None]:
     """A toolset that counts its users would never close if it had two set-ups and one close."""
-    open_now = _of(self.session).open
+    known, own = _of(self.session), _within(self.agent.tools)
+    holding = known.open[self] = _Holding()
     lent: set[int] = set()
-    holding = open_now[self] = _Holding()
+    for holder, held in known.open.items():
+        lent |= (held.set_up - held.closed) & _closed_by(holder).keys()
+    for key in own:
+        known.released.pop(key, None)
 
     async def set_up_once(set_up: Original, toolset: object) -> object:
         result = toolset if id(toolset) in lent else await set_up()
         holding.set_up.add(id(toolset))
         return result
 
-    with contextlib.ExitStack() as stack:
-        with guard("listing an agent's toolsets"):
-            for holder, held in open_now.items():
-                lent |= (held.set_up - held.closed) & _closed_by(holder).keys()
-            for key in _within(self.agent.tools):
-                _of(self.session).released.pop(key, None)
-            own = [t for t in _within(self.agent.tools).values() if isinstance(t, llm.Toolset)]
-            stack.enter_context(intercepting(own, "setup", set_up_once))
-        return await original(self, *args, **kwargs)
+    toolsets = [each for each in own.values() if isinstance(each, llm.Toolset)]
+    with intercepting(toolsets, "setup", set_up_once):
+        yield
 
 
 def _outlives(other: AgentActivity, activity: AgentActivity) -> bool:
@@ -126,17 +123,14 @@ async def _leave_open(_aclose: Original, shared: object) -> None:
             await toolset._executor.aclose()  # it can be used again
 
 
-async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs: Any) -> Any:
+def _closing(self: AgentActivity, *_: Any, **__: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        closing: _Objects = {}
-        with guard("listing an agent's toolsets"):
-            if kept := _hand_over(self, stack):
-                stack.enter_context(intercepting(kept, "aclose", _leave_open))
-            closing = {k: v for k, v in _within(self.agent.tools).items() if k not in map(id, kept)}
-        result = await original(self, *args, **kwargs)
-        if self.agent._activity is not self:  # else an earlier attempt has failed half-way
-            _of(self.session).released.update(closing)
-        return result
+        if kept := _hand_over(self, stack):
+            stack.enter_context(intercepting(kept, "aclose", _leave_open))
+        closing = {k: v for k, v in _within(self.agent.tools).items() if k not in map(id, kept)}
+        yield
+    if closing and self.agent._activity is not self:  # else an earlier attempt has failed half-way
+        _of(self.session).released.update(closing)
 
 
 def _forget_last_call(call: Call) -> None:
@@ -148,5 +142,5 @@ def _forget_last_call(call: Call) -> None:
 def plan(patch: Patch) -> None:
     patch.uses(AsyncToolset, "aclose", "_executor", "drain", "aclose")
     lifecycle.on_start(patch, _forget_last_call)
-    patch.wrap(AgentActivity, "_setup_toolsets", _set_up)
-    patch.wrap(AgentActivity, "aclose", _aclose)
+    patch.around(AgentActivity, "_setup_toolsets", _setting_up)
+    patch.around(AgentActivity, "aclose", _closing)

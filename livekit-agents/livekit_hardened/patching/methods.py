@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Kind(enum.Enum):
     BARE_WRAPPER = enum.auto()
     DECORATOR = enum.auto()
     NOTE = enum.auto()
+    AROUND = enum.auto()
 
 
 class Layer(NamedTuple):
@@ -61,8 +63,12 @@ class Method:
                 continue
             if notes:
                 function, notes = self._noting(function, notes, is_async=False), []
-            # A bound method is a quicker `partial`.
-            function = ours(function) if kind is Kind.DECORATOR else MethodType(ours, function)
+            if kind is Kind.AROUND:
+                function = self._around(function, ours)
+            elif kind is Kind.DECORATOR:
+                function = ours(function)
+            else:
+                function = MethodType(ours, function)  # a quicker `partial`
         if notes or isinstance(function, MethodType):
             is_bare = any(layer.kind is Kind.BARE_WRAPPER for layer in self.layers)
             function = self._noting(function, notes, is_async=_is_async(self._body) and not is_bare)
@@ -81,6 +87,22 @@ class Method:
             return current
         function = self._noting(inherited, (), is_async=True) if _is_async(current) else inherited
         return functools.wraps(current)(function)
+
+    def _around(self, function: Original, note: Callable[..., Any]) -> Original:
+        def advance(steps: Iterator[None]) -> None:
+            try:
+                next(steps, None)
+            except Exception:
+                self._on_error(self._name)
+
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.closing(note(*args, **kwargs)) as steps:
+                advance(steps)
+                result = await function(*args, **kwargs)
+                advance(steps)
+                return result
+
+        return call
 
     def _noting(
         self, function: Original, notes: Sequence[Callable[..., object]], *, is_async: bool

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -93,6 +93,16 @@ class Patch(Checks):
         is_async = inspect.iscoroutinefunction(getattr(owner, name, None))
         self.check(not is_async, f"{owner.__name__}.{name} is now async")
         self._add(owner, name, Layer(Kind.DECORATOR, decorator))
+
+    def around(self, owner: Any, name: str, note: Callable[..., Iterator[None]]) -> None:
+        """Like `before`, for an async method, which runs while `note` is at its one `yield`.
+
+        If the method raises, only the note's `finally` and `with` blocks run.
+        """
+        self.fits(owner, name, note, skip=0)
+        is_async = inspect.iscoroutinefunction(getattr(owner, name, None))
+        self.check(is_async, f"{owner.__name__}.{name} is no longer async")
+        self._add(owner, name, Layer(Kind.AROUND, note))
 
     def commit(self) -> None:
         for change in self._changes:
