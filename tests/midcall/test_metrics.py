@@ -3,15 +3,22 @@
 import collections
 import re
 import threading
+from unittest import mock
 
 import pytest
-from livekit.agents import Agent, function_tool, llm
+from livekit.agents import Agent, APIStatusError, JobExecutorType, function_tool, job, llm, utils
+from livekit.agents.ipc import proto
+from livekit.agents.ipc.job_proc_lazy_main import _JobProc
+from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import faults as fakes
+from livekit.protocol.agent import Job
 from prometheus_client import REGISTRY, Counter
 
 from failover.rigs import REQUESTS, Rig
 from failover.talk import Phone
 from livekit_hardened import set_hedge_delay
+from livekit_hardened.fixes.loop_restart.supervision import Loop
+from livekit_hardened.fixes.metrics_export.zeros import LOOPS
 from livekit_hardened.runtime import metrics
 from support import ROOT, before, our_logs, reached, settle
 
@@ -61,6 +68,107 @@ async def test_a_healthy_close_is_counted_and_nothing_else(faults, counted):
     await hang_up_on_a_charge(faults)
     assert counted("close_duration_seconds_count") == {("user_initiated", "false", "false"): 1}
     assert counted("work_cancelled_total") == counted("close_degraded_steps_total") == {}
+    assert (counted("calls_total"), counted("calls_failed_total")) == ({(): 1}, {})
+
+
+async def test_a_session_counts_as_a_call_each_time_that_it_really_starts(faults, counted):
+    session = fakes.offline_session(faults)
+    await session.aclose()
+    assert counted("calls_total") == {}
+    for _ in range(2):
+        await session.start(Agent(instructions=""))
+        await session.start(Agent(instructions=""))
+        await session.aclose()
+    assert counted("calls_total") == {(): 2}
+
+
+@pytest.mark.parametrize(
+    ("point", "recovers", "failed"),
+    [("llm.request", False, {("outage",): 1}), ("llm.request", True, {}), ("tool", False, {})],
+)
+async def test_a_caller_who_gives_up_on_a_silent_agent(faults, counted, point, recovers, failed):
+    session = fakes.offline_session(faults, [fakes.ToolCall("charge")])
+    faults.hang(point)
+    await session.start(Clerk(faults))
+    await settle()
+    session.input.audio.say("Pay.")
+    await reached(faults, point)
+    await settle(20)
+    if recovers:
+        faults.recover()
+        await settle(20)
+    await session.aclose()
+    assert counted("calls_failed_total") == failed
+
+
+async def test_an_error_during_a_close_does_not_fail_the_call(faults, counted):
+    class Polite(Agent):
+        async def on_exit(self):
+            await self.session.generate_reply()
+
+    options = SessionConnectOptions(max_unrecoverable_errors=0)
+    session = fakes.offline_session(faults, conn_options=options)
+    await session.start(Polite(instructions=""))
+    faults.fail("llm.request", APIStatusError("no credit", status_code=402))
+    await session.aclose()
+    assert faults.visits("llm.request") == 1
+    assert counted("calls_failed_total") == {}
+
+
+@pytest.mark.parametrize(
+    ("story", "failed"),
+    [
+        ("crash", {("crash",): 1}),
+        ("start, crash", {("crash",): 1}),
+        ("start, close, crash", {("crash",): 1}),
+        ("start, error, crash", {("error",): 1}),
+        ("start, end, crash", {}),
+        ("start, end", {}),
+    ],
+)
+async def test_a_job_is_one_call_and_fails_at_most_once(faults, counted, story, failed):
+    options = SessionConnectOptions(max_unrecoverable_errors=0)
+    session = fakes.offline_session(faults, conn_options=options)
+
+    async def entrypoint(context):
+        if "start" in story:
+            await session.start(Agent(instructions=""), record=False)
+        if "close" in story:
+            await session.aclose()
+        if "error" in story:
+            faults.fail("llm.request", APIStatusError("no credit", status_code=402))
+            session.generate_reply(user_input="Hello.")
+            await settle(1)
+        if "end" in story:
+            context.shutdown("job crashed")
+        if "crash" in story:
+            raise KeyError
+
+    await run_job(entrypoint)
+    assert (counted("calls_total"), counted("calls_failed_total")) == ({(): 1}, failed)
+
+
+async def run_job(entrypoint):
+    runner = _JobProc(
+        lambda _: None,
+        entrypoint,
+        None,
+        session_end_timeout=300,
+        executor_type=JobExecutorType.THREAD,
+    )
+    runner.initialize(proto.InitializeRequest(), mock.AsyncMock())
+    start, requests = proto.StartJobRequest(), utils.aio.Chan()
+    accepted = job.JobAcceptArguments(name="", identity="", metadata="")
+    start.running_job = job.RunningJobInfo(accepted, Job(id="AJ_"), "ws://127.0.0.1", "", "", False)
+    requests.send_nowait(start)
+    await runner.entrypoint(requests)
+
+
+def test_every_loop_has_a_series_from_the_start():
+    def names(kind):
+        return {vars(kind).get("name")}.union(*map(names, kind.__subclasses__()))
+
+    assert names(Loop) - {None} == set(LOOPS)
 
 
 async def test_slow_work_that_finishes_does_not_degrade_the_close(faults, counted):

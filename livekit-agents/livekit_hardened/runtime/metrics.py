@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opentelemetry import metrics
 
-from .logs import log_own_error
+from .logs import guard, log_own_error
 
 Labels = dict[str, str | bool]
 
@@ -17,6 +18,8 @@ MOST_LABEL_VALUES = 100
 
 _meter = metrics.get_meter("livekit-agents-hardened")
 sinks: tuple[Callable[[Metric, float, Labels], object], ...] = ()
+series_makers: tuple[Callable[[Metric, Labels], object], ...] = ()
+"""Told of a series before its first event. Sinks hear only of events."""
 
 
 @dataclass(eq=False)
@@ -49,6 +52,17 @@ class Metric:
         except Exception:
             log_own_error(self.name)
 
+    def start_at_zero(self, **values: Iterable[str | bool]) -> None:
+        """For each combination of labels. `increase` misses the event that creates a series."""
+        with guard(self.name):
+            for combination in itertools.product(*values.values()):
+                pairs = zip(values, combination, strict=True)
+                labels = {name: self._bounded(name, label) for name, label in pairs}
+                if not self.buckets:  # OpenTelemetry has no empty histogram
+                    self._export(0, labels)
+                for make in series_makers:
+                    make(self, labels)
+
     def _bounded(self, label: str, value: str | bool) -> str | bool:
         seen = self._seen.setdefault(label, set())
         if len(seen) < MOST_LABEL_VALUES:
@@ -64,6 +78,8 @@ def naming(kind: str, provider: Any, providers: Sequence[Any]) -> Labels:
 
 _PROVIDER = ("kind", "provider", "position")
 
+CALLS = Metric("lk.hardened.calls", "Sessions started, and jobs that crashed without one")
+FAILED_CALLS = Metric("lk.hardened.calls.failed", "Calls that ended badly", ("cause",))
 CLOSES = Metric(
     "lk.hardened.close.duration",
     "Time that a session's close or retry took",

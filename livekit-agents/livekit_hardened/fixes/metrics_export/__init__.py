@@ -1,5 +1,5 @@
 """Defect: a job process exits without exporting the application's metrics, and nothing counts
-failovers.
+failovers or failed calls.
 
 Guarantee: our metrics reach OpenTelemetry's exporters before a job process exits, and the worker's
 Prometheus port. See docs/monitoring.md. Affects: every supported release.
@@ -15,7 +15,7 @@ from livekit.agents.ipc.proc_client import _ProcClient
 from ...patching import Original, Patch
 from ...runtime import telemetry
 from ...runtime.budgets import EXIT_GRACE
-from . import failovers, prometheus
+from . import calls, failovers, prometheus, zeros
 
 
 def _run_job_loop(original: Original, self: _ProcClient, *args: Any, **kwargs: Any) -> None:
@@ -29,5 +29,5 @@ def _run_job_loop(original: Original, self: _ProcClient, *args: Any, **kwargs: A
 
 def plan(patch: Patch) -> None:
     patch.wrap(_ProcClient, "run", _run_job_loop)
-    failovers.plan(patch)
-    prometheus.plan(patch)
+    for part in (calls, failovers, prometheus, zeros):
+        part.plan(patch)

@@ -21,6 +21,10 @@ _ADAPTERS = (
 
 def _listen(kind: str, listed: str, field: str, self: Any, *_: Any, **__: Any) -> None:
     providers = getattr(self, listed)
+    for provider in providers:  # the worker cannot know these as it starts
+        labels = {k: [v] for k, v in metrics.naming(kind, provider, providers).items()}
+        metrics.FAILOVERS.start_at_zero(**labels)
+        metrics.RACES.start_at_zero(**labels, result=["won"])
 
     def count(event: Any) -> None:
         if not event.available:

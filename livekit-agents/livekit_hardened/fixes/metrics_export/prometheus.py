@@ -9,14 +9,13 @@ import sys
 import threading
 from typing import Any
 
-from livekit.agents import AgentServer, JobExecutorType
 from prometheus_client import REGISTRY, Counter, Histogram, values
 
 from ...patching import Patch
 from ...runtime import metrics
 from ...runtime.logs import logger
 
-_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
+DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
 _creating = threading.Lock()
 _series: dict[tuple[object, ...], Counter | Histogram] = {}
@@ -24,23 +23,25 @@ _unusable: set[str | None] = set()
 
 
 def _record(metric: metrics.Metric, value: float, labels: metrics.Labels) -> None:
-    # The worker sets the variable as it starts, long after the client has made up its mind.
-    directory = os.environ.get(_DIRECTORY)
-    key = (metric, directory, *map(labels.__getitem__, metric.fixed_labels))
-    if (series := _series.get(key)) is None:
-        if directory in _unusable:
-            return
-        try:
-            with _creating:
-                series = _series[key] = _create(metric, directory, key[2:])
-        except OSError as error:  # only a worker creates it, and a script or a test has none
-            _unusable.add(directory)
-            logger.warning("cannot write the lk_hardened_* metrics to %s: %s", _DIRECTORY, error)
-            return
+    series = _series_of(metric, labels)
     if isinstance(series, Histogram):
         series.observe(value)
-    else:
+    elif series is not None:
         series.inc(value)
+
+
+def _series_of(metric: metrics.Metric, labels: metrics.Labels) -> Counter | Histogram | None:
+    # The worker sets the variable as it starts, long after the client has made up its mind.
+    directory = os.environ.get(DIRECTORY)
+    key = (metric, directory, *map(labels.__getitem__, metric.fixed_labels))
+    if key not in _series and directory not in _unusable:
+        try:
+            with _creating:
+                _series[key] = _create(metric, directory, key[2:])
+        except OSError as error:  # only a worker creates it, and a script or a test has none
+            _unusable.add(directory)
+            logger.warning("cannot write the lk_hardened_* metrics to %s: %s", DIRECTORY, error)
+    return _series.get(key)
 
 
 def _create(metric: metrics.Metric, directory: str | None, labels: tuple[object, ...]) -> Any:
@@ -100,13 +101,6 @@ def _claim_files(directory: str, pid: int) -> str:
     return f"hardened{number}"
 
 
-def _explain_missing_directory(self: AgentServer, *_: Any, **__: Any) -> None:
-    has_directory = self._prometheus_multiproc_dir or os.environ.get(_DIRECTORY)
-    in_processes = self._job_executor_type == JobExecutorType.PROCESS
-    if self._prometheus_port is not None and in_processes and not has_directory:
-        logger.info("set prometheus_multiproc_dir to see the jobs' lk_hardened_* metrics")
-
-
 def plan(patch: Patch) -> None:
-    patch.before(AgentServer, "run", _explain_missing_directory)
     patch.assign(metrics, "sinks", (*metrics.sinks, _record))
+    patch.assign(metrics, "series_makers", (_series_of,))
