@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import logging
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from livekit.agents import JobContext, JobExecutorType, get_job_context, job
@@ -19,22 +18,15 @@ from ..patching import Original, Patch, attached
 from ..runtime import telemetry
 from ..runtime.budgets import EXIT_GRACE
 
-_PROCESSORS = (
-    *("BatchSpanProcessor", "BatchLogRecordProcessor"),
+_CLASSES = (
+    *("BatchSpanProcessor", "BatchLogRecordProcessor", "_TraceLevelLoggingHandler"),
     *("_MetadataSpanProcessor", "_MetadataLogProcessor"),
 )
 _PER_RECORD = ("on_start", "on_end", "on_emit", "emit")
 
 _setting_up: ContextVar[JobContext | None] = ContextVar("setting_up", default=None)
-
-
-@dataclass
-class _Exporters:
-    processors: list[_ForOneJob] = field(default_factory=list)
-    handlers: list[logging.Handler] = field(default_factory=list)
-
-
-_exporters = attached("exporters", lambda _: _Exporters())
+_processors = attached("processors", lambda _: list[_ForOneJob]())
+_handlers = attached("handlers", lambda _: list[logging.Handler]())
 
 
 def _thread_job() -> JobContext | None:
@@ -72,39 +64,28 @@ def _shutdown_telemetry(original: Original, *args: Any, **kwargs: Any) -> None:
     if (context := _thread_job()) is None:
         original(*args, **kwargs)
         return
-    own = _exporters(context)
-    while own.handlers:
-        logging.getLogger().removeHandler(own.handlers.pop())
-    telemetry.flush(EXIT_GRACE, *(processor.shutdown for processor in own.processors))
+    while handlers := _handlers(context):
+        logging.getLogger().removeHandler(handlers.pop())
+    telemetry.flush(EXIT_GRACE, *(processor.shutdown for processor in _processors(context)))
 
 
 def _for_one_job(cls: Any) -> Any:
     def create(*args: Any, **kwargs: Any) -> Any:
-        processor = cls(*args, **kwargs)
-        if context := _setting_up.get():
-            processor = _ForOneJob(processor, context)
-            _exporters(context).processors.append(processor)
-        return processor
-
-    return create
-
-
-def _handler_for_one_job(cls: Any) -> Any:
-    def create(*args: Any, **kwargs: Any) -> Any:
-        handler = cls(*args, **kwargs)
-        if context := _setting_up.get():
-            handler.addFilter(lambda _: _thread_job() is context)
-            _exporters(context).handlers.append(handler)
-        return handler
+        made, context = cls(*args, **kwargs), _setting_up.get()
+        if context and isinstance(made, logging.Handler):
+            made.addFilter(lambda _: _thread_job() is context)
+            _handlers(context).append(made)
+        elif context:
+            made = _ForOneJob(made, context)
+            _processors(context).append(made)
+        return made
 
     return create
 
 
 def plan(patch: Patch) -> None:
-    for name in _PROCESSORS:
+    for name in _CLASSES:
         patch.assign(traces, name, _for_one_job(getattr(traces, name)))
-    handler = "_TraceLevelLoggingHandler"
-    patch.assign(traces, handler, _handler_for_one_job(getattr(traces, handler)))
     patch.wrap(job, "_setup_cloud_tracer", _setup_cloud_tracer)
     patch.wrap(job, "_shutdown_telemetry", _shutdown_telemetry)
     patch.knows_body(job, "_shutdown_telemetry")

@@ -22,11 +22,17 @@ from ...runtime.logs import logger
 from . import supervisor
 from .shutdown import Shutdown
 
+CRASHED = "job crashed"
+"""Upstream's reason, unless the job had ended before its entrypoint raised."""
+
 # Set as the job ends, in the thread that runs its loop.
 _job = threading.local()
 
 
 async def finish(job_proc: job_proc_lazy_main._JobProc, shutdown: Shutdown) -> None:
+    end = job_proc._shutdown_fut
+    crash = job_proc_lazy_main._ShutdownInfo(user_initiated=False, reason=CRASHED)
+    _job.crashed = end.done() and not end.cancelled() and end.result() == crash
     _job.shutdown = shutdown
     exit_by = max(shutdown.last_call(), now()) + budgets.EXIT_TIME - budgets.SLACK
     if shutdown.degraded:  # a job process ends without running the exporters' exit handlers
@@ -34,12 +40,12 @@ async def finish(job_proc: job_proc_lazy_main._JobProc, shutdown: Shutdown) -> N
         await asyncio.to_thread(telemetry.flush, seconds)
 
     if job_proc._executor_type == JobExecutorType.THREAD:
-        if shutdown.crashed:
+        if _job.crashed:
             supervisor.crashed_in_thread.add(job_proc._job_ctx.job.id)
         return
     # A thread may be at work until then. One that is blocked would keep the process alive.
     seconds = min(exit_by - now(), threading.TIMEOUT_MAX / 2)
-    watchdog = threading.Timer(seconds, os._exit, [int(shutdown.crashed)])
+    watchdog = threading.Timer(seconds, os._exit, [int(_job.crashed)])
     watchdog.daemon = True
     watchdog.start()
 
@@ -66,7 +72,7 @@ def plan(patch: Patch) -> None:
     @functools.wraps(original)
     def proc_main(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        if hasattr(_job, "shutdown") and _job.shutdown.crashed:
+        if getattr(_job, "crashed", False):
             raise SystemExit(1)
 
     # Both names: pickle looks the function up in the one, and checks it against the other.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from livekit import rtc
@@ -19,34 +20,30 @@ from ...session import lifecycle
 from ...session.call import Call
 from ...session.state import call_of
 from . import exiting, supervisor
-from .shutdown import Shutdown, in_sequence
+from .shutdown import Shutdown, Work, in_sequence
 
-_shutdown = Slot[Shutdown]("shutdown")  # on the job's runner, and on its context
+Stage = Callable[[Shutdown, Work], Awaitable[None]]
+
+_shutdown = Slot[Shutdown]("shutdown")  # on the job's context
+
+
+async def _run_as(stage: Stage, function: Original, /, *args: Any, **kwargs: Any) -> None:
+    """When upstream's sequence calls `function`, it runs as that stage."""
+    work = partial(function, *args, **kwargs)
+    await (stage(shutdown, work) if (shutdown := in_sequence.get()) else work())
+
+
+def _hand_to(stage: Stage, function: Original) -> Original:
+    return functools.wraps(function)(partial(_run_as, stage, function))
 
 
 async def _entrypoint(
     original: Original, self: upstream._JobProc, cch: AsyncIterator[Any], *args: Any, **kwargs: Any
 ) -> None:
-    shutdown = _shutdown.set(self, Shutdown(self._session_end_timeout))
-    entrypoint, session_end = self._job_entrypoint_fnc, self._session_end_fnc
-
-    @functools.wraps(entrypoint)
-    async def run_entrypoint(*args: Any, **kwargs: Any) -> None:
-        try:
-            await shutdown.run_entrypoint(functools.partial(entrypoint, *args, **kwargs))
-        except Exception:
-            # As in 1.9.0, an error while unwinding does not fail a job that had ended already.
-            shutdown.crashed = not self._shutdown_fut.done()
-            raise
-
-    self._job_entrypoint_fnc = run_entrypoint
-    if session_end is not None:
-
-        @functools.wraps(session_end)
-        async def run_session_end(*args: Any, **kwargs: Any) -> None:
-            await shutdown.run_session_end(functools.partial(session_end, *args, **kwargs))
-
-        self._session_end_fnc = run_session_end
+    in_sequence.set(shutdown := Shutdown(self._session_end_timeout))
+    self._job_entrypoint_fnc = _hand_to(Shutdown.run_entrypoint, self._job_entrypoint_fnc)
+    if self._session_end_fnc is not None:
+        self._session_end_fnc = _hand_to(Shutdown.run_session_end, self._session_end_fnc)
 
     async def watch_requests() -> AsyncIterator[Any]:
         async for message in cch:
@@ -58,9 +55,9 @@ async def _entrypoint(
 
 
 async def _run_job_task(original: Original, self: upstream._JobProc, *args: Any, **kw: Any) -> None:
-    shutdown = _shutdown.get(self)
+    shutdown = in_sequence.get()
     assert shutdown is not None
-    in_sequence.set(_shutdown.set(self._job_ctx, shutdown))
+    _shutdown.set(self._job_ctx, shutdown)
 
     def end_with_the_room(state: int) -> None:
         # Upstream waits for `disconnected`, which comes after a wait for a participant has raised,
@@ -88,34 +85,11 @@ async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, 
         await original(self, *args, **kw)
 
 
-async def _close_host(original: Original, self: SessionHost, *args: Any, **kwargs: Any) -> None:
-    if shutdown := in_sequence.get():
-        await shutdown.release("session host", functools.partial(original, self, *args, **kwargs))
-    else:
-        await original(self, *args, **kwargs)
-
-
-async def _disconnect(original: Original, self: rtc.Room, *args: Any, **kwargs: Any) -> None:
-    if shutdown := in_sequence.get():
-        await shutdown.disconnect(functools.partial(original, self, *args, **kwargs))
-    else:
-        await original(self, *args, **kwargs)
-
-
 def _bound_last_callback(self: JobContext, callback: object, *_: Any, **__: Any) -> None:
-    registered = self._shutdown_callbacks[-1]
     name = getattr(callback, "__qualname__", type(callback).__name__)
     closes_session = getattr(callback, "__module__", None) == AgentSession.__module__
-
-    @functools.wraps(registered)
-    async def run(*args: Any, **kwargs: Any) -> None:
-        if shutdown := in_sequence.get():
-            bound = functools.partial(registered, *args, **kwargs)
-            await shutdown.run_callback(name, bound, closes_session=closes_session)
-        else:
-            await registered(*args, **kwargs)
-
-    self._shutdown_callbacks[-1] = run
+    stage = partial(Shutdown.run_callback, name=name, closes_session=closes_session)
+    self._shutdown_callbacks[-1] = _hand_to(stage, self._shutdown_callbacks[-1])
 
 
 @contextlib.contextmanager
@@ -159,7 +133,7 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 def plan(patch: Patch) -> None:
     runner = upstream._JobProc
     patch.assign(logger, "filters", [*logger.filters, _name_the_job])
-    patch.uses(runner, None, "_SESSION_ACLOSE_TIMEOUT", "wait_for")
+    patch.uses(runner, None, "_SESSION_ACLOSE_TIMEOUT", "wait_for", exiting.CRASHED)
     closer = "_aclose_impl" if upstream_is_at_least("1.9.0") else "aclose"
     patch.uses(runner, None, closer, "_on_session_end", "disconnect", "_shutdown_callbacks")
     patch.uses(runner, "_start_job", "_run_job_task")
@@ -169,8 +143,8 @@ def plan(patch: Patch) -> None:
     lifecycle.on_start(patch, _note_call)
     lifecycle.around_close(patch, _aclose_impl, innermost=False)
     if upstream_is_at_least("1.9.0"):
-        patch.wrap(SessionHost, "aclose", _close_host)
-    patch.wrap(rtc.Room, "disconnect", _disconnect)
+        patch.wrap(SessionHost, "aclose", partial(_run_as, Shutdown.close_host))
+    patch.wrap(rtc.Room, "disconnect", partial(_run_as, Shutdown.disconnect))
     patch.after(JobContext, "add_shutdown_callback", _bound_last_callback)
     patch.wrap(JobContext, "make_session_report", _make_session_report)
     patch.wrap(JobContext, "_on_session_end", _on_session_end)

@@ -14,12 +14,14 @@ from opentelemetry import trace
 
 from ...aio import waiting
 from ...aio.ledger import Ledger, Step
-from ...aio.waiting import Task, now, wait_until
+from ...aio.waiting import Alarm, Task, now
 from ...runtime import budgets, telemetry
 from ...runtime.logs import logger
 from ...runtime.settings import default_budget
 from ...session.api import close_report, teardown_budget
 from ...session.state import call_of
+
+Work = Callable[[], Awaitable[None]]
 
 in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=None)
 """Set in upstream's own shutdown sequence, and not in the application's code that it calls."""
@@ -28,15 +30,13 @@ in_sequence: ContextVar[Shutdown | None] = ContextVar("in_sequence", default=Non
 class Shutdown:
     def __init__(self, session_end_timeout: float) -> None:
         self.sessions: dict[AgentSession[Any], None] = {}
-        self.crashed = False
-        self._loop = asyncio.get_running_loop()
         self._ledger = Ledger()
         self._ledger.begin_round()
         self._troubled = False
         self._patience = max(session_end_timeout, budgets.UNASKED_PATIENCE)
         self._session_end_unwind = session_end_timeout * budgets.SESSION_END_UNWIND_SHARE
         self._requested_at = self._callbacks_at = self._hurried_at = self._window = math.inf
-        self._changed: asyncio.Future[None] = self._loop.create_future()
+        self._alarms: list[Alarm] = []  # one or two for each step
 
     @property
     def degraded(self) -> bool:
@@ -60,12 +60,11 @@ class Shutdown:
             return self._callbacks_at + self._patience
         return max(self._requested_at, self._callbacks_at) + self._window
 
-    async def run_entrypoint(self, entrypoint: Callable[[], Awaitable[None]]) -> None:
+    async def run_entrypoint(self, entrypoint: Work) -> None:
+        """Upstream cancels this 15 s after the job has ended."""
         step, task = self._start("entrypoint", entrypoint, "job_user_entrypoint")
-        try:
-            await self._wait(task, lambda: self._hurried(budgets.HURRIED_ENTRYPOINT_SHARE))
-        finally:  # upstream cancels this task 15 s after the job has ended
-            await self._stop(step, default_budget().finish, 2 * budgets.HURRIED_ENTRYPOINT_SHARE)
+        share = budgets.HURRIED_ENTRYPOINT_SHARE
+        await self._limit(step, lambda: self._hurried(share), default_budget().finish, 2 * share)
         if task.done() and not task.cancelled():
             task.result()
 
@@ -77,74 +76,61 @@ class Shutdown:
             ends += budget.close if budget.close < math.inf else budgets.DEFAULT_CLOSE
             call.hurry(work_until=work_until, closed_by=ends)
         closing = partial(session._aclose_impl, reason=CloseReason.JOB_SHUTDOWN)
-        step, task = self._start("session close", closing)
+        step, _ = self._start("session close", closing)
 
         def until() -> float:  # it is bounded already, unless the teardown fix is off
             return min(ends, self._hurried(1.0)) + 2 * budgets.SLACK
 
         try:
-            await self._wait(task, until)
+            await self._wait(step, until)
         except asyncio.CancelledError:
             # Upstream's own timeout, which would let the report go ahead of the close.
             if now() < began + timeout - budgets.SLACK:
                 raise
-            await self._wait(task, until)
-        await self._stop(step, 0)
+        await self._limit(step, until)
         self._log_failure(step)
         if call:  # later aclose() calls share what is left of one budget
             call.hurry(work_until=math.inf, closed_by=began + budget.drain + budget.close)
 
-    async def run_session_end(self, callback: Callable[[], Awaitable[None]]) -> None:
+    async def run_session_end(self, callback: Work) -> None:
+        """Upstream cancels this after `session_end_timeout`."""
         step, task = self._start("on_session_end", callback)
+        unwind = min(default_budget().close, self._session_end_unwind)
         try:
-            await wait_until([task])
-        finally:  # upstream cancels this task after session_end_timeout
-            await self._stop(step, min(default_budget().close, self._session_end_unwind))
+            await self._limit(step, lambda: math.inf, unwind)
+        finally:
             if step.outcome == "cancelled":
                 self._log_failure(step)
         if not task.cancelled():
             task.result()  # upstream logs it, and marks its span
 
-    async def release(self, name: str, close: Callable[[], Awaitable[None]]) -> None:
-        """Close something of the job's own, within the `close` budget."""
-        step, task = self._start(name, close)
+    async def close_host(self, close: Work) -> None:
+        step, _ = self._start("session host", close)
         ends = now() + max(default_budget().close, budgets.DEFAULT_CLOSE)
-        await self._wait(task, lambda: min(ends, self._hurried(1.0)))
-        await self._stop(step, 0)
+        await self._limit(step, lambda: min(ends, self._hurried(1.0)))
         self._log_failure(step)
 
-    async def disconnect(self, disconnect: Callable[[], Awaitable[None]]) -> None:
+    async def disconnect(self, disconnect: Work) -> None:
         """Leaving the room uses the callbacks' time, so a slow one goes on beside them."""
-        self._callbacks_at = now()  # upstream has just told the worker so
+        began = self._callbacks_at = now()  # upstream has just told the worker so
         self._replan()
-        step, task = self._start("room disconnect", disconnect)
+        step, _ = self._start("room disconnect", disconnect)
         await self._wait(
-            task,
-            lambda: (
-                self._callbacks_at
-                + min(self._window * budgets.DISCONNECT_SHARE, budgets.EXIT_GRACE)
-            ),
+            step, lambda: began + min(self._window * budgets.DISCONNECT_SHARE, budgets.EXIT_GRACE)
         )
-        if not task.done():
+        if step.running:
             step.note_wait()
             self._report(step, "did not finish in time")
         self._log_failure(step)
 
-    async def run_callback(
-        self, name: str, callback: Callable[[], Awaitable[None]], *, closes_session: bool
-    ) -> None:
+    async def run_callback(self, callback: Work, *, name: str, closes_session: bool) -> None:
         """A session cancels its work at the last call, and then has yet to fire `close`."""
-        step, task = self._start(f"shutdown callback {name}", callback)
+        step, _ = self._start(f"shutdown callback {name}", callback)
         longer = budgets.LAST_CLOSE + 2 * budgets.SLACK if closes_session else 0.0
-        try:
-            await self._wait(task, lambda: self.last_call() + longer)
-        finally:
-            await self._stop(step, budgets.CALLBACK_UNWIND)
+        await self._limit(step, lambda: self.last_call() + longer, budgets.CALLBACK_UNWIND)
         self._log_failure(step)
 
-    def _start(
-        self, name: str, work: Callable[[], Awaitable[None]], task_name: str | None = None
-    ) -> tuple[Step, Task]:
+    def _start(self, name: str, work: Work, task_name: str | None = None) -> tuple[Step, Task]:
         """Run the application's code in a task that the shutdown can stop waiting for."""
 
         async def run() -> None:
@@ -155,22 +141,30 @@ class Shutdown:
         step.follow(task)
         return step, task
 
-    async def _wait(self, task: Task, until: Callable[[], float]) -> None:
-        while not task.done() and until() > now():
-            await wait_until([task, self._changed], until(), first=True)
+    async def _wait(self, step: Step, until: Callable[[], float]) -> None:
+        """Each request of the worker's can move the time."""
+        self._alarms.append(alarm := Alarm())
+        if step.task:
+            step.task.add_done_callback(alarm.ring)
+        while step.running and until() > now():
+            await alarm.sleep_until(until())
 
-    async def _stop(self, step: Step, grace: float, hurried_share: float = math.inf) -> None:
-        """Cancel the step if it is still running, and let it unwind for `grace` seconds."""
-        if (task := step.task) is None or task.done():
-            return
-        step.note_cut()
-        task.cancel()
-        ends = now() + max(grace, budgets.REPEAT)
-        await self._wait(task, lambda: min(ends, self._hurried(hurried_share)))
-        if not task.done():
-            step.note_wait()
-            waiting.hold(task, step.name)
-            self._report(step, "did not end when cancelled")
+    async def _limit(
+        self, step: Step, until: Callable[[], float], unwind: float = 0.0, share: float = math.inf
+    ) -> None:
+        """Wait, then cancel the step. Only once, unlike `stop`: its clean-up may be slow work."""
+        try:
+            await self._wait(step, until)
+        finally:
+            if (task := step.task) and step.running:
+                step.note_cut()
+                waiting.cancel(task)
+                ends = now() + max(unwind, budgets.REPEAT)
+                await self._wait(step, lambda: min(ends, self._hurried(share)))
+                if step.running:
+                    step.note_wait()
+                    waiting.hold(task, step.name)
+                    self._report(step, "did not end when cancelled")
 
     def _log_failure(self, step: Step) -> None:
         if step.outcome == "cancelled":
@@ -195,5 +189,5 @@ class Shutdown:
         )
         for call in filter(None, map(call_of, self.sessions)):
             call.hurry(work_until=work_until, closed_by=closed_by)
-        self._changed.set_result(None)
-        self._changed = self._loop.create_future()
+        for alarm in self._alarms:
+            alarm.ring()

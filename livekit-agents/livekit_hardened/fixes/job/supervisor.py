@@ -39,10 +39,8 @@ crashed_in_thread: set[str] = set()
 """Job ids, each until its executor has read it. A job process uses its exit code instead."""
 
 
-_terms = Slot[Terms]("terms")
+_terms = Slot[Terms]("terms")  # on an executor, and on the request that a job receives
 terms_of = _terms.get
-_window = Slot[float]("window")
-_gave_up = Slot[bool]("gave_up")
 
 
 def _write_terms(self: proto.ShutdownRequest, b: io.BytesIO, *_: Any, **__: Any) -> None:
@@ -58,10 +56,10 @@ def _read_terms(self: proto.ShutdownRequest, b: io.BytesIO, *_: Any, **__: Any) 
 async def _aclose(
     original: Original, self: ProcJobExecutor | ThreadJobExecutor, *args: Any, **kwargs: Any
 ) -> None:
-    if (window := _window.get(self)) is None:
-        window = _window.set(self, self._opts.close_timeout)
+    if (terms := _terms.get(self)) is None:
+        terms = _terms.set(self, Terms(self._opts.close_timeout, hurry=False))
         self._opts.close_timeout += budgets.EXIT_TIME
-    token = _sending.set(Terms(window, hurry=bool(_gave_up.get(self))))
+    token = _sending.set(terms)
     closing = asyncio.ensure_future(original(self, *args, **kwargs))
     _sending.reset(token)
     try:
@@ -69,7 +67,7 @@ async def _aclose(
         # will answer: upstream would take it for answered, and kill a job that is still closing.
         await asyncio.shield(closing)
     except asyncio.CancelledError:
-        _gave_up.set(self, True)
+        _terms.set(self, terms._replace(hurry=True))
         raise
 
 
