@@ -58,3 +58,17 @@ async def test_hanging_up_at_every_moment():
     await Call(server, allow=KNOWN).sweep(
         book_a_table, before=lambda call: diary.clear(), check=check
     )
+
+
+async def test_the_backup_covers_for_the_first_model_at_every_moment():
+    def check(call):
+        assert diary == ["Ada on Monday"]
+
+    await Call(server, max_dead_air=10).sweep_faults(
+        book_a_table,
+        before=lambda call: diary.clear(),
+        check=check,
+        providers="llm",
+        how=["fails", "stalls"],
+        for_good=True,
+    )

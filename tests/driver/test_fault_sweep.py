@@ -8,7 +8,7 @@ from livekit import rtc
 from livekit.agents import llm
 from livekit.plugins.faults import Call
 
-from driver.apps import SIP, Teller, realtime_session, serve, session_of
+from driver.apps import CHARGE, SIP, Teller, realtime_session, serve, session_of
 
 pytestmark = pytest.mark.asyncio
 REPLY, APOLOGY = "We close at ten.", "Sorry, please hold."
@@ -78,6 +78,25 @@ async def test_each_provider_breaks_in_each_way(make_session, providers):
         elif fault.how == "drops" and fault.for_good and fault.provider != "stt":
             assert call.heard == ["We"], fault
     assert len(str(result).splitlines()) == len(result)
+
+
+async def test_the_script_keeps_its_place_whenever_a_request_is_sent_again():
+    class Retrieving(Teller):
+        async def on_user_turn_completed(self, turn_ctx, new_message):
+            if new_message.text_content == "Pay.":  # which discards the pre-emptive request
+                turn_ctx.add_message(role="system", content="A regular.")
+
+    async def pay(call):
+        await call.say("Pay.", CHARGE, "Paid.")
+        await ask(call)
+
+    def check(call):
+        assert (call.heard, call.session.current_agent.paid) == (["Paid.", REPLY], [500])
+
+    result = await Call(Retrieving).sweep_faults(
+        pay, check=check, providers="llm", how=["fails", "stalls"], for_good=False
+    )
+    assert len(result) == 8
 
 
 async def test_silence_fails_the_sweep_with_what_was_heard():

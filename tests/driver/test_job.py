@@ -51,6 +51,22 @@ async def test_slow_work_then_the_report_then_the_callbacks():
     assert problem.startswith("slow: the close ran out of drain, waiting for tool 'charge' at ")
 
 
+@pytest.mark.parametrize(("limit", "is_cut"), [(10, True), (20, False)])
+async def test_a_callback_that_the_worker_would_cut_off_is_lost(limit, is_cut):
+    async def extra(ctx, session):
+        async def bill():
+            await asyncio.sleep(15)
+
+        ctx.add_shutdown_callback(bill)
+
+    server = serve(extra=extra)
+    server.update_options(shutdown_process_timeout=limit)
+    async with Call(server, allow=["lost"]) as call:
+        pass
+    cut = "lost: shutdown callback bill would be cut off by shutdown_process_timeout (10 s) at "
+    assert [problem.startswith(cut) for problem in call.problems] == [True] * is_cut
+
+
 registered = AgentServer(setup_fnc=lambda process: process.userdata.update(greeting="Hello"))
 
 

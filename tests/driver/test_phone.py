@@ -167,6 +167,35 @@ async def test_how_the_application_ended_the_call_is_recorded(tool, attributes, 
     assert call.transferred_to == ("tel:+15550199" if ending == "transferred" else None)
 
 
+async def test_what_has_gone_is_not_found():
+    async def on_session_end(ctx):
+        room, rooms = ctx.room.name, ctx.api.room
+        for request in (
+            lambda: rooms.delete_room(api.DeleteRoomRequest(room=room)),
+            lambda: rooms.remove_participant(
+                api.RoomParticipantIdentity(room=room, identity="caller")
+            ),
+            lambda: ctx.transfer_sip_participant("caller", "tel:+15550199"),
+        ):
+            with pytest.raises(api.TwirpError) as info:
+                await request()
+            codes.append(info.value.code)
+
+    codes = []
+    async with Call(serve(on_session_end=on_session_end), caller_attributes=SIP):
+        pass
+    assert codes == ["not_found"] * 3
+
+
+async def test_an_agent_that_removes_itself_ends_its_job_and_not_the_call():
+    async with Call(serve()) as call:
+        request = api.RoomParticipantIdentity(room=call.job.room.name, identity="agent")
+        await call.job.api.room.remove_participant(request)
+        await call.wait(1)
+        assert (call.job.room.isconnected(), call.ending) == (False, None)
+        assert call.close_reason is not None
+
+
 async def test_misuse_is_named():
     with pytest.raises(ValueError, match="need outbound=True"):
         Call(serve(), ring=5)

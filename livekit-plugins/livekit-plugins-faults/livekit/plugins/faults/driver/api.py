@@ -27,7 +27,7 @@ class Phone(NamedTuple):
 
 
 class Refusal(api.TwirpError):
-    """An error that follows from what the test has scripted."""
+    """An error that follows from what the test has scripted, such as its hang-up."""
 
     @classmethod
     def by_phone(cls, code: str, status: int, sip_code: int, sip_status: str) -> Refusal:
@@ -62,6 +62,8 @@ class Api:
         if method == "CreateSIPParticipant":
             return await self._dial(data, options)
         await self._send(method, options)
+        if self._is_too_late(method, data):
+            raise Refusal("not_found", "it does not exist", status=404)
         response = response_class()
         if method == "TransferSIPParticipant":
             self._accept_transfer(data, response)
@@ -80,12 +82,21 @@ class Api:
             raise Refusal("unavailable", error.message, status=503) from error
         await asyncio.sleep(_ROUND_TRIP_SECONDS)
 
+    def _is_too_late(self, method: str, request: Any) -> bool:
+        """It is about a room that has closed, or about a caller who has gone."""
+        server = self._server
+        if method == "DeleteRoom":
+            return request.room in server.closed_rooms
+        if method == "RemoveParticipant":
+            return server.ending is not None and request.identity == server.caller
+        if method == "TransferSIPParticipant":
+            return server.ending is not None and request.participant_identity == server.caller
+        return False
+
     def _accept_transfer(self, request: api.TransferSIPParticipantRequest, response: Any) -> None:
         identity = request.participant_identity
         if (person := self._server.find(request.room_name, identity)) is None:
-            has_left = identity == self._server.caller and self._server.ending is not None
-            kind = Refusal if has_left else api.TwirpError
-            raise kind("not_found", "participant does not exist", status=404)
+            raise api.TwirpError("not_found", "participant does not exist", status=404)
         if person.kind != rtc.ParticipantKind.PARTICIPANT_KIND_SIP:
             text = "not a SIP participant: give the caller a sip.* key in caller_attributes"
             raise api.TwirpError("invalid_argument", text, status=400)
@@ -96,10 +107,11 @@ class Api:
         server = self._server
         if method == "DeleteRoom":
             server.note_release(request.room, None, "room deleted")
-            server.close_room(request.room)
+            server.close_room(request.room, _Reason.ROOM_DELETED)
         elif method == "RemoveParticipant":
             server.note_release(request.room, request.identity, "removed")
             server.remove(request.identity, _Reason.PARTICIPANT_REMOVED)
+            server.remove_agent(request.room, request.identity)
         elif method == "TransferSIPParticipant":
             identity = request.participant_identity
             server.note_release(request.room_name, identity, "transferred")

@@ -314,7 +314,9 @@ class Call:
         """Of the greeting and every turn. `inf` if the caller was left waiting."""
         if any(problem.kind == "unanswered" for problem in self._stage.problems.found):
             return math.inf
-        return max(filter(math.isfinite, [self.greeting_dead_air or 0.0, *self.dead_air]))
+        return max(
+            filter(math.isfinite, [self.greeting_dead_air or 0.0, *self.dead_air]), default=0.0
+        )
 
     @property
     def session(self) -> AgentSession[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,9 @@ def run_offline(
     parameters = inspect.signature(function).parameters
     if not cls.__module__.startswith(_OFFICIAL) or "api_key" not in parameters:
         return False, None
+    uses_vertex = kwargs.get("vertexai") or os.environ.get("GOOGLE_GENAI_USE_VERTEXAI")
+    if uses_vertex and "vertexai" in parameters:
+        return False, None  # it would search this machine for credentials
     keys = {name: "offline-" * 4 for name in _KEYS if name in parameters}
     thread = threading.current_thread()
 

@@ -44,8 +44,13 @@ def server_of(app: object) -> AgentServer | None:
 
 
 class _Worker:
+    def __init__(self, on_shutting_down: Callable[[], None]) -> None:
+        self._on_shutting_down = on_shutting_down
+
     async def send(self, message: object) -> None:
         """The job's messages to its worker need no answer."""
+        if isinstance(message, proto.ShuttingDown):
+            self._on_shutting_down()
 
 
 class Job:
@@ -70,7 +75,9 @@ class Job:
             session_end_timeout=server._session_end_timeout,
             executor_type=JobExecutorType.THREAD,
         )
-        runner.initialize(proto.InitializeRequest(), cast(Any, _Worker()))
+        runner.initialize(
+            proto.InitializeRequest(), cast(Any, _Worker(lambda: self._time_callbacks(patches)))
+        )
         info = job.RunningJobInfo(
             accept_arguments=job.JobAcceptArguments(name="", identity="agent", metadata=""),
             job=agent.Job(
@@ -102,6 +109,12 @@ class Job:
 
     def terminate(self) -> None:
         self._messages.send_nowait(proto.ShutdownRequest(reason="room closed"))
+
+    def _time_callbacks(self, patches: Patches) -> None:
+        """A server ends the job of an agent that has left its room, and the worker's limit runs."""
+        seconds = self._server._shutdown_process_timeout
+        loop = asyncio.get_running_loop()
+        patches.callback(loop.call_later(seconds, self._watch.note_overdue, seconds).cancel)
 
     def _run_entrypoint(self, context: JobContext) -> Awaitable[None]:
         self.context = context

@@ -60,6 +60,7 @@ class Server:
         """When something other than the caller did."""
         self.picked_up: asyncio.Future[None] | None = None
         """On an outbound call, done once the caller's phone has stopped ringing."""
+        self.closed_rooms: set[str] = set()
         self.metadata: dict[str, str] = {}
         """By room."""
         self._faults, self._new_line, self._on_leave = faults, new_line, on_leave
@@ -138,11 +139,17 @@ class Server:
                 return person
         return None
 
-    def close_room(self, name: str) -> None:
+    def close_room(self, name: str, reason: int = rtc.DisconnectReason.ROOM_CLOSED) -> None:
         for identity in list(self._people.get(name, ())):
-            self.remove(identity, rtc.DisconnectReason.ROOM_DELETED)
+            self.remove(identity, reason)
         for room in self._connected_to(name):
-            self._cut(room, rtc.DisconnectReason.ROOM_DELETED)
+            self._cut(room, reason)
+        self.closed_rooms.add(name)
+
+    def remove_agent(self, name: str, identity: str) -> None:
+        for room in self._connected_to(name):
+            if room.local_participant.identity == identity:
+                self._cut(room, rtc.DisconnectReason.PARTICIPANT_REMOVED)
 
     def _connected_to(self, name: str) -> list[rtc.Room]:
         return [room for room in self._connections if room.name == name]
@@ -174,6 +181,7 @@ class Server:
         room._remote_participants = self._people.setdefault(name, {})
         room._connection_state = _CONNECTED
         self._connections.append(room)
+        self.closed_rooms.discard(name)
         room.emit("connection_state_changed", _CONNECTED)
 
     def _disconnect(

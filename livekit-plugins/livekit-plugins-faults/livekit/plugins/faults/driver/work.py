@@ -150,6 +150,12 @@ class Watch:
         elif work.state == "returned" and work.kind == "callback":
             self.callbacks.append(work.name.rpartition(" ")[2])
 
+    def note_overdue(self, seconds: float) -> None:
+        for work in self.works:
+            if work.kind == "callback" and work.is_running:
+                limit = f"shutdown_process_timeout ({seconds:g} s)"
+                self._report(Problem("lost", f"{work.name} would be cut off by {limit}{work.at}"))
+
     def is_work(self, task: asyncio.Task[Any]) -> bool:
         return any(work.task is task and work.is_running for work in self.works)
 
