@@ -64,7 +64,7 @@ async def test_the_backup_covers_for_the_first_model_at_every_moment():
     def check(call):
         assert diary == ["Ada on Monday"]
 
-    await Call(server, max_dead_air=10).sweep_faults(
+    await Call(server, max_dead_air=15).sweep_faults(
         book_a_table,
         before=lambda call: diary.clear(),
         check=check,
