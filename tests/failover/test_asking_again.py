@@ -140,7 +140,7 @@ async def test_an_error_after_the_second_request_has_won_reaches_the_consumer(fa
     faults.hang(lone.point, times=1)
     faults.call("llm.chunk" if lone.kind == "llm" else "tts.frame", die)
     with pytest.raises(APIConnectionError):
-        await ends_within(3, lone.seconds())
+        await ends_within(3, lone.seconds(max_retry=0))
     assert [error.recoverable for error in lone.errors] == [False]
 
 
