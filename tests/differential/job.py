@@ -8,6 +8,8 @@ from google.protobuf.json_format import MessageToDict
 from livekit.agents import JobExecutorType, job, room_io, utils
 from livekit.agents.ipc import proto
 from livekit.agents.ipc.job_proc_lazy_main import _JobProc
+from livekit.api.twirp_client import TwirpClient
+from livekit.plugins.faults.driver.api import Api
 from livekit.plugins.faults.driver.patches import Patches
 from livekit.plugins.faults.driver.server import ROOM, URL, Server
 from livekit.protocol import agent, models
@@ -79,7 +81,7 @@ class Job:
 
 class RecordingServer(Server):
     def __init__(self, call):
-        own_audio = SimpleNamespace(attach=lambda **_: None)
+        own_audio = SimpleNamespace(attach=lambda **_: None, speaker=SimpleNamespace())
         super().__init__(call.faults, lambda *_: own_audio, lambda identity: None)
         self._call = call
 
@@ -90,9 +92,14 @@ class RecordingServer(Server):
         participant.send_bytes = self._send_bytes
         participant.stream_bytes = self._stream_bytes
 
+    def install(self, patches):
+        super().install(patches)
+        Api(self, self._call.faults, moments=None, phone=None).install(patches)
+        patches.wrap(TwirpClient, "request", self._request)
+
     def _request(self, original, client, service, method, *args, **kwargs):
         self._call.effect(method, "is requested")
-        return super()._request(original, client, service, method, *args, **kwargs)
+        return original(client, service, method, *args, **kwargs)
 
     def _note_attributes(self, attributes):
         self._call.ledger.note("attributes", json.dumps(attributes))
