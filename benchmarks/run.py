@@ -173,18 +173,25 @@ def show(seconds):
 
 
 def one_provider():
-    with workers("dead_air") as pair:
-        for name, measure, limit in [
+    for module, cases in {
+        "dead_air": [
             ("a stuck LLM request", "llm silent", 3.3),
             ("a stuck TTS request", "tts silent", 3.3),
             ("a TTS that drops in mid-reply", "tts drop_in_reply", 3.3),
             ("a TTS that stalls in mid-reply", "tts stall_in_reply", 3.3),
             ("an LLM outage, with a backup", "llm silent adapters", 5.3),
             ("a TTS outage, with a backup", "tts silent adapters", 5.3),
-        ]:
-            (_, stock), (healthy, ours) = ask_both(pair, f"on_inference {measure}")
-            figures = f"stock {show(stock)}, fixed {show(ours)}, healthy {show(healthy)}"
-            row(name, figures, ours, limit, " s")
+        ],
+        "stt_dead_air": [
+            ("a frozen STT connection", "", 3.3),
+            ("an STT outage, with a backup", "adapters", 5.3),
+        ],
+    }.items():
+        with workers(module) as pair:
+            for name, measure, limit in cases:
+                (_, stock), (healthy, ours) = ask_both(pair, f"on_inference {measure}")
+                figures = f"stock {show(stock)}, fixed {show(ours)}, healthy {show(healthy)}"
+                row(name, figures, ours, limit, " s")
 
 
 def dead_air():

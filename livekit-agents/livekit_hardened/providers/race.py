@@ -106,6 +106,7 @@ class Race:
                         await self._lead(attempt)
         except Exception as error:  # upstream has logged it
             attempt.fail(error)
+        attempt.on_news()  # a turn of the event loop sooner than the task's callback
 
     async def _lead(self, attempt: Attempt) -> None:
         self._leader, attempt.has_led = attempt, True
