@@ -121,6 +121,27 @@ async def test_a_lasting_outage_costs_at_most_four_seconds_a_turn(faults, habits
 
 
 @regression
+async def test_an_outage_reaches_the_backup_as_soon_in_every_call_of_a_process(faults):
+    async def call():
+        async with with_backup(faults) as phone:
+            healthy = await wait_for_words(phone)
+            phone.primary.is_frozen = True
+            return await wait_for_words(phone) - healthy
+
+    assert await asyncio.gather(call(), call(), call()) == pytest.approx([4] * 3, abs=0.15)
+
+
+async def test_coughs_before_a_sentence_reach_no_backup_once_the_budget_is_spent(faults):
+    async with with_backup(faults) as phone:
+        for _ in range(40):
+            await phone.cough()
+            await phone.keep_quiet(6)
+            await phone.say(2)
+        assert phone.heard == phone.said
+        assert faults.opened["backup"] <= 4
+
+
+@regression
 async def test_a_short_attempt_timeout_still_says_when_the_backup_is_asked(faults):
     async with with_backup(faults, attempt_timeout=1.5) as phone:
         healthy = await wait_for_words(phone)
@@ -214,8 +235,20 @@ async def test_a_caller_who_keeps_trying_is_heard_though_noise_has_spent_the_bud
             await phone.say("yes")
         phone.primary.streams[0].is_deaf = True
         for _ in range(3):
-            await phone.say("hello", pause=4)
+            await phone.say("hello", pause=3)
         assert phone.heard == phone.said
+
+
+@regression
+async def test_words_that_were_late_long_ago_are_not_brought_back(faults):
+    """They could answer a newer question, or get past a mask on the text that is off by now."""
+    async with lone(faults) as phone:
+        phone.primary.is_frozen = phone.primary.streams[0].is_deaf = True
+        await phone.say("4 1 1 1", pause=25)
+        phone.primary.is_frozen = False
+        for _ in range(2):
+            await phone.say("hello", pause=3)
+        assert phone.heard == ["hello"] * 2
 
 
 @regression

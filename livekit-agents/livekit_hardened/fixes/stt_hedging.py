@@ -24,6 +24,7 @@ from ..providers.hedging import hedge_delay
 from ..providers.repeatable import may_ask_twice
 from ..providers.transcription import voice
 from ..providers.transcription.connection import Connection
+from ..providers.transcription.limits import SHORT_PAUSE
 from ..providers.transcription.owed import Utterance
 from ..providers.transcription.transcriber import Transcriber
 from ..runtime.logs import guard
@@ -113,6 +114,10 @@ class _Hedge(Transcriber):
         is_new = until > self.asked_until.get(id(provider), 0.0)
         if is_new and self.may_ask_itself(serving, overdue):
             self.dismiss_rivals()
+            # Old words could answer a newer question, or get past a mask that is off by now.
+            old = (u.closed for u in overdue[:-1] if u.resumed - u.closed > SHORT_PAUSE)
+            recent = self.buffer.end - self.timeout
+            self.owed.settle(max((closed for closed in old if closed < recent), default=0.0))
             with contextlib.suppress(Exception):  # the first connection goes on
                 self.rivals.append(self.read(provider, self._open_again()))
         self.asked_until[id(provider)] = until

@@ -58,7 +58,7 @@ class Failover(Transcriber):
         self._ask_next_at = 0.0
         self._ask_again_at: dict[int, float] = {}
         self._plays_until, self._paced = now(), 0.0
-        self._is_finished = self._has_overflowed = False
+        self._is_finished = self._has_overflowed = self._was_false_alarm = False
 
     async def run(self) -> None:
         channel = self.outer._input_ch
@@ -190,7 +190,9 @@ class Failover(Transcriber):
                 if rival := self._open(provider, is_live=is_live):
                     self.rivals.append(rival)
             elif is_paced and is_first and not self.deadlines.has_just_lost:
-                self._ask_next_at = moment + self.timeout - delay  # noise has spent the budget
+                # Other calls may have spent the budget. If this one's noise has, wait a timeout.
+                wait = self.timeout - delay if self._was_false_alarm else BACKUP_DELAY
+                self._ask_next_at = moment + wait
         retries = (when for when in self._ask_again_at.values() if when > moment)
         return min(retries, default=math.inf)
 
@@ -291,6 +293,8 @@ class Failover(Transcriber):
     def on_final(self, source: Connection, text: str, place: Span | None) -> None:
         if losers := [r.provider for r in self.rivals if r.provider is not source.provider]:
             self._health.count_race(source.provider, losers)
+        if self.asked_until or not source.is_live:
+            self._was_false_alarm = source.is_live
         if text:
             self._failures.clear()
             self._health.reporter(source.provider, probe=False).won()

@@ -97,7 +97,8 @@ class Transcriber(ABC):
             # The session flushes only if the outer stream says that it needs it.
             if needs_flush(connection.stream) and not needs_flush(self.outer):
                 connection.send(Flush())
-        self.alarm.ring()
+        if self.owed.awaits_final:
+            self.alarm.ring()
 
     def go_live(self, connection: Connection) -> None:
         """Replay what is owed, and go on with each frame as it comes."""
