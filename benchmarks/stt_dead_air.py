@@ -8,10 +8,22 @@ import math
 
 from livekit.plugins.faults import run
 
+from plugins.inference_call import InferenceCall
 from plugins.stt_call import STTS, SttCall
 
 QUESTION = "my balance please"
 PATIENCE = 120  # longer than any plugin takes to notice a dead socket
+INFERENCE_PATIENCE = 60
+
+
+def run_all(measures):
+    async def main():
+        calls = [asyncio.create_task(call) for call in measures()]
+        ended, _ = await asyncio.wait(calls, timeout=PATIENCE + 30)  # stock's close has no bound
+        await asyncio.gather(*ended)
+
+    gc.freeze()
+    run(main(), virtual_time=False)
 
 
 async def measure(plugin, fault, hedge_delay, results):
@@ -31,13 +43,29 @@ def extra_silences(hedge_delay=None):
     the same session. Infinite unless the reply is to the caller's own words.
     """
     cases, results = [(plugin, fault) for plugin in STTS for fault in ("frozen", "silent")], {}
-
-    async def main():
-        delay = hedge_delay and float(hedge_delay)
-        calls = [asyncio.create_task(measure(*case, delay, results)) for case in cases]
-        ended, _ = await asyncio.wait(calls, timeout=PATIENCE + 30)  # stock's close has no bound
-        await asyncio.gather(*ended)
-
-    gc.freeze()
-    run(main(), virtual_time=False)
+    delay = hedge_delay and float(hedge_delay)
+    run_all(lambda: [measure(*case, delay, results) for case in cases])
     return {", ".join(case): results[case] for case in cases}
+
+
+async def measure_inference(has_backup, results):
+    async with InferenceCall(adapters=has_backup, tool=False) as call:
+        await call.start()
+        healthy = min([await call.ask() for _ in range(2)])
+        server = call.stt.primary
+        server.fault, server.strikes_left = "frozen", math.inf if has_backup else 1
+        silences = []
+        while len(silences) < 4 and math.inf not in silences:
+            silences.append(await call.ask(INFERENCE_PATIENCE))
+        assert server.hits["frozen"]
+        results += healthy, max(silences)
+
+
+def on_inference(adapters=None):
+    """A healthy turn's silence on `inference.*`, and the longest of four after the STT has frozen.
+
+    It is infinite if a turn has no reply. With adapters, the fault lasts.
+    """
+    results = []
+    run_all(lambda: [measure_inference(bool(adapters), results)])
+    return results
