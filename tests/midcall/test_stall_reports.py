@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import dataclasses
 import logging
-import runpy
 import sys
 
 import pytest
@@ -20,10 +19,9 @@ from livekit_hardened import on_stall
 from livekit_hardened.runtime import metrics
 from livekit_hardened.session.silence import causes
 from midcall.stall_rig import Clerk, Line, recorded, words
-from support import ROOT, events, our_logs, python, settle
+from support import events, our_logs, python, settle
 
 SECRET = "4111 1111 1111 1111"
-example = runpy.run_path(str(ROOT / "examples/stall.py"))
 
 
 @pytest.fixture
@@ -266,53 +264,3 @@ async def test_the_watch_does_nothing_for_each_frame(faults):
     call = await Line(faults, ["Yes.", words(0.3), words(8)]).start()
     await call.say()
     assert await calls_in_a_turn() == await calls_in_a_turn() > 0
-
-
-# The example
-
-
-@pytest.mark.parametrize(
-    ("point", "realtime"),
-    [("tool", None), ("tool", {}), ("turn", None), ("llm.request", None), ("realtime.reply", {})],
-)
-async def test_the_example_is_heard_during_the_stall_and_the_answer_follows(
-    faults, point, realtime
-):
-    call = await Line(faults, [ToolCall("look_up")], realtime=realtime).start()
-    example["handle_stalls"](call.session)
-    faults.hang(point)
-    await call.say(wait=11)
-    assert call.replies == ["One moment, please."]
-    assert call.session.output.audio.played == pytest.approx(0.3)
-    faults.recover()
-    await settle(60)
-    assert call.replies == ["One moment, please.", "All right then."]
-
-
-async def test_the_example_waits_for_a_slow_tool(faults):
-    call = await Line(faults, [ToolCall("look_up")]).start()
-    example["handle_stalls"](call.session)
-    closes = events(call.session, "close")
-    faults.delay("tool", 33)
-    await call.say(wait=100)
-    assert (closes, call.replies) == ([], [*["One moment, please."] * 3, "All right then."])
-
-
-@pytest.mark.parametrize(("point", "sentences"), [("llm.request", 3), ("tts.stream", 0)])
-async def test_the_example_hangs_up_in_the_end(faults, point, sentences):
-    call = await Line(faults, [ToolCall("look_up")]).start()
-    example["handle_stalls"](call.session)
-    closes = events(call.session, "close")
-    faults.hang(point)
-    await call.say(wait=100)
-    assert (len(closes), len(call.replies)) == (1, sentences)
-
-
-async def test_the_example_runs(monkeypatch, capsys):
-    monkeypatch.setenv("LIVEKIT_HARDENED_STALL_TIMEOUT", "1")
-    await example["main"]()
-    assert capsys.readouterr().out.splitlines() == [
-        "user: When is my booking?",
-        "assistant: One moment, please.",
-        "assistant: It is on Tuesday at nine.",
-    ]

@@ -1,7 +1,7 @@
 """Defect: a tool, hook, provider or output that hangs leaves the caller in silence, and neither
 the operator nor the application is told.
 
-Guarantee: one warning, span and `Stall` that name the cause, as docs/stalls.md describes, and each
+Guarantee: one warning, span and `Stall` that name the cause, as docs/outages.md describes, and each
 turn's dead air in a histogram. It only watches. Affects: every supported release.
 """
 
