@@ -294,7 +294,6 @@ async def test_a_reply_that_fails_halfway(faults):
     assert call.stalls[0].error == "ValueError"
 
 
-@pytest.mark.skipif(before("1.6.5"), reason="upstream keeps no record of the error")
 async def test_a_realtime_reply_that_has_failed(faults):
     call = await Line(faults, realtime={}).start()
     faults.fail("realtime.reply", llm.RealtimeError("timed out"))

@@ -1,7 +1,7 @@
 """Silences in which nothing is running: a deaf STT, and a reply that failed or was empty."""
 
 import pytest
-from livekit.agents import Agent, APIStatusError
+from livekit.agents import Agent, APIStatusError, llm
 from livekit.plugins.faults import ToolCall
 
 from livekit_hardened.runtime import metrics
@@ -131,6 +131,18 @@ async def test_an_empty_reply(faults, unanswered, replies, realtime, cause):
     assert (call.named, call.stalls[0].error) == ([(cause, cause)], "empty reply")
     await call.session.aclose()
     assert unanswered == [1]
+
+
+async def test_a_realtime_reply_that_is_empty_because_of_an_error(faults):
+    async def report():
+        cause = APIStatusError("out of credit")
+        error = llm.RealtimeModelError(timestamp=0, label="", error=cause, recoverable=True)
+        call.model.sessions[0].emit("error", error)
+
+    call = await Line(faults, [""] * 2, realtime={}).start()
+    faults.call("realtime.reply", report)
+    await call.say()
+    assert (call.named, call.stalls[0].error) == ([("realtime", "realtime")], "APIStatusError")
 
 
 async def test_nothing_to_add_after_a_tool_that_has_spoken(faults):

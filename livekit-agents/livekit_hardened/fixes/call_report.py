@@ -7,12 +7,14 @@ restarts, beside what `stall_watch` finds. It only watches. Affects: every suppo
 from __future__ import annotations
 
 from livekit.agents import APIStatusError, ErrorEvent, FunctionToolsExecutedEvent, llm
+from livekit.agents.voice import agent_activity
 
 from ..patching import Patch
 from ..runtime import metrics
 from ..session import lifecycle
 from ..session.call import Call, current_claim
 from ..session.record import ErrorReport, Record
+from ..session.state import call_of
 
 
 def _note_error(call: Call, event: ErrorEvent) -> None:
@@ -40,10 +42,17 @@ def _note_tools(call: Call, event: FunctionToolsExecutedEvent) -> None:
             )
 
 
-def _note_metric(metric: metrics.Metric, _: float, labels: metrics.Labels) -> None:
-    """What is counted in one of a session's tasks has happened to that session."""
+def _running_call() -> Call | None:
+    """That of the running task or, in a timer, of the reply that set it."""
     if claim := current_claim():
-        record = claim.call.part(Record)
+        return claim.call
+    activity = agent_activity._AgentActivityContextVar.get(None)
+    return call_of(activity.session) if activity else None
+
+
+def _note_metric(metric: metrics.Metric, _: float, labels: metrics.Labels) -> None:
+    if call := _running_call():
+        record = call.part(Record)
         if metric is metrics.FAILOVERS:
             record.failovers.append(str(labels["provider"]))
         elif metric is metrics.EXTRA_REQUESTS:
@@ -52,11 +61,7 @@ def _note_metric(metric: metrics.Metric, _: float, labels: metrics.Labels) -> No
             record.restarts.append(str(labels["loop"]))
 
 
-def _add_sink() -> None:
-    metrics.sinks += (_note_metric,)
-
-
 def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "error", _note_error)
     lifecycle.on_event(patch, "function_tools_executed", _note_tools)
-    patch.on_commit(_add_sink)
+    patch.assign(metrics, "sinks", (*metrics.sinks, _note_metric))

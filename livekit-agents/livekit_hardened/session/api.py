@@ -62,7 +62,7 @@ def set_outage_plan(session: AgentSession[Any], plan: OutagePlan | None) -> None
     state_of(session).part(Planned).plan = plan
     if plan and not followers:
         logger.warning("the outage plan will not be followed: the outage_plan fix is not active")
-    if call := call_of(session):
+    if (call := call_of(session)) and not call.closing:
         for follow in followers:
             follow(call)
 

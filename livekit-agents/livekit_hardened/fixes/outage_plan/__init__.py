@@ -39,15 +39,20 @@ def _responder_of(session: object) -> Responder | None:
 
 def _follow(call: Call) -> None:
     following = call.part(_Following)
-    if state_of(call.session).part(outage_plan.Planned).plan and not call.closing:
+    if state_of(call.session).part(outage_plan.Planned).plan:
         following.responder = following.responder or Responder(call)
         following.responder.prepare()
         following.responder.watch()
 
 
 def _on_agent_state(call: Call, event: AgentStateChangedEvent) -> None:
-    if (responder := _responder_of(call.session)) and not call.closing:
+    if responder := _responder_of(call.session):
         responder.prepare(again=event.new_state == "speaking")
+
+
+def _note_new_agent(self: AgentActivity, *_: object, **__: object) -> None:
+    if responder := _responder_of(self._session):
+        responder.prepare()
 
 
 def _note_request(self: AgentActivity, *_: object, **options: Any) -> None:
@@ -81,6 +86,7 @@ async def _close(
     if (call := call_of(self)) and (responder := call.part(_Following).responder):
         with call.guard("following the outage plan"):
             await responder.end(has_failed=reason is CloseReason.ERROR and not call.closing)
+        call.part(_Following).responder = None
     return await original(self, *args, reason=reason, **kwargs)
 
 
@@ -93,5 +99,6 @@ def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "speech_created", _on_speech)
     lifecycle.on_event(patch, "error", _on_error)
     lifecycle.around_close(patch, _close, innermost=False)
+    patch.before(AgentActivity, "_resume_scheduling_task", _note_new_agent)
     patch.before(AgentActivity, "_generate_reply", _note_request)
     patch.wrap(AgentSession, "_on_error", _unless_rescued)

@@ -57,7 +57,7 @@ class Responder:
 
     def prepare(self, *, again: bool = False, is_needed: bool = False) -> None:
         output = self._session.output
-        if (plan := self.plan) and output.audio and output.audio_enabled:
+        if (plan := self.plan) and output.audio and not self._call.closing:
             if self._phrases is None or self._phrases.plan != plan:
                 self._cancel_phrases()
                 self._phrases = Phrases(self._call, plan)

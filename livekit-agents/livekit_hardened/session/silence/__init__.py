@@ -14,6 +14,7 @@ from livekit.agents import (
     FunctionToolsExecutedEvent,
     SpeechCreatedEvent,
     UserStateChangedEvent,
+    llm,
     stt,
 )
 from livekit.agents.voice.agent_activity import AgentActivity
@@ -72,7 +73,7 @@ def _on_user_state(clock: Clock, event: UserStateChangedEvent) -> None:
 
 
 def _on_speech(clock: Clock, event: SpeechCreatedEvent) -> None:
-    replies.follow(event.speech_handle, clock)
+    replies.follow(event, clock)
     clock.forget_noise()
     if event.source == "generate_reply":
         clock.server_owes, clock.reply_has_begun = None, True
@@ -90,6 +91,8 @@ def _on_tools(clock: Clock, event: FunctionToolsExecutedEvent) -> None:
 def _on_error(clock: Clock, event: ErrorEvent) -> None:
     if isinstance(event.error, stt.STTError):
         clock.deafness.note_error(event.error.error)
+    elif isinstance(event.error, llm.RealtimeModelError):
+        replies.note_realtime_error(clock.session.current_speech, event.error.error)
 
 
 def _note_stt_event(self: AudioRecognition, ev: stt.SpeechEvent, *_: object, **__: object) -> None:

@@ -78,7 +78,7 @@ class Clock:
         self.reply_has_begun = False
         """Since the realtime model last said that the caller had begun."""
         self.lost: Lost | None = None
-        self.deafness = Deafness(self._deserves_words, self._suspect_the_stt)
+        self.deafness = Deafness(self.session, self._suspect_the_stt)
         self._turn_ended_at = -math.inf
         """Of the latest turn, while anything is owed."""
 
@@ -234,16 +234,6 @@ class Clock:
         self._stop()
 
     # Turns that get nothing
-
-    def _deserves_words(self, began: float) -> bool:
-        """Not a sound over the agent's speech, which may be its echo, or kept from the STT."""
-        session, activity, output = self.session, self.session._activity, self.session.output.audio
-        if activity is None or output is None or playout_of(output).audible_until() > began:
-            return False
-        if owed.has_own_node(activity, "stt_node") and not self.deafness.error:
-            return False
-        is_busy = owed.has_speech(activity) or self._is_handing_off()
-        return owed.needs_transcripts(activity) and owed.may_speak(session) and not is_busy
 
     def _suspect_the_stt(self, tries: Tries) -> None:
         activity = self.session._activity

@@ -6,8 +6,13 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from livekit.agents import AgentSession
 
 from ...runtime.logs import guard
+from ..playout import playout_of
+from . import owed
 
 TRANSCRIPT_TAKES = 3.0
 """A healthy STT has answered by then. Sounds within this time are one try."""
@@ -44,11 +49,8 @@ class Tries:
 
 
 class Deafness:
-    def __init__(
-        self, deserves_words: Callable[[float], bool], suspect: Callable[[Tries], object]
-    ) -> None:
-        """`deserves_words` gets the time at which a sound began."""
-        self._deserves_words, self._suspect = deserves_words, suspect
+    def __init__(self, session: AgentSession[Any], suspect: Callable[[Tries], object]) -> None:
+        self._session, self._suspect = session, suspect
         self._loop = asyncio.get_running_loop()
         self._began = self._heard_at = self._failed_at = -math.inf
         self._error: str | None = None
@@ -99,3 +101,14 @@ class Deafness:
             tries.error = self.error or tries.error
             if tries.are_suspect:
                 self._suspect(tries)
+
+    def _deserves_words(self, began: float) -> bool:
+        """Not a sound over the agent's speech, which may be its echo, or kept from the STT."""
+        session = self._session
+        activity, output = session._activity, session.output.audio
+        if activity is None or output is None or playout_of(output).audible_until() > began:
+            return False
+        if owed.has_own_node(activity, "stt_node") and not self.error:
+            return False
+        is_busy = owed.has_speech(activity) or session._activity_lock.locked()
+        return owed.needs_transcripts(activity) and owed.may_speak(session) and not is_busy

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from livekit.agents import SpeechCreatedEvent, llm
 from livekit.agents.voice import SpeechHandle, agent_activity
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.generation import _LLMGenerationData
@@ -20,6 +21,10 @@ from .clock import Clock, Lost
 @dataclass
 class _Reply:
     clock: Clock
+    has_begun: bool
+    """False until a realtime model takes the request up. 1.6.4 keeps no error if it never does."""
+    error: BaseException | None = None
+    """The latest that a realtime model has reported meanwhile."""
     nodes: list[tuple[Cause, Task]] = field(default_factory=list)
     """Those of its latest step. A draft's may have ended long before the speech does."""
     generated: _LLMGenerationData | None = None
@@ -28,8 +33,18 @@ class _Reply:
 _reply = Slot[_Reply]("reply")
 
 
-def follow(speech: SpeechHandle, clock: Clock) -> None:
-    _reply.set(speech, _Reply(clock))
+def follow(event: SpeechCreatedEvent, clock: Clock) -> None:
+    _reply.set(event.speech_handle, _Reply(clock, has_begun=event.source == "say"))
+
+
+def note_realtime_error(speech: SpeechHandle | None, error: BaseException) -> None:
+    if reply := _reply.get(speech):
+        reply.error = error
+
+
+def _note_generation(self: AgentActivity, *, speech_handle: SpeechHandle, **_: object) -> None:
+    if reply := _reply.get(speech_handle):
+        reply.has_begun = True
 
 
 def _follow_llm(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +84,13 @@ def _failure(
     for cause, task in reply.nodes + own:
         if task.done() and not task.cancelled() and (raised := task.exception()):
             return causes.failure(activity, cause, raised)
-    return causes.failure(activity, "realtime", error) if error and is_realtime else None
+    if not is_realtime:
+        return None
+    if not speech.chat_items and reply.clock.turn_is_unanswered():
+        error = error or reply.error
+    if not reply.has_begun:
+        error = error or llm.RealtimeError("no reply began")
+    return causes.failure(activity, "realtime", error) if error else None
 
 
 def _is_empty(activity: AgentActivity, speech: SpeechHandle, reply: _Reply) -> bool:
@@ -83,4 +104,5 @@ def _is_empty(activity: AgentActivity, speech: SpeechHandle, reply: _Reply) -> b
 def plan(patch: Patch) -> None:
     patch.wrap(agent_activity, "perform_llm_inference", _follow_llm)
     patch.wrap(agent_activity, "perform_tts_inference", _follow_tts)
+    patch.before(AgentActivity, "_realtime_generation_task", _note_generation)
     patch.before(SpeechHandle, "_mark_done", _note_end)
