@@ -116,4 +116,4 @@ def test_no_method_has_two_wrappers():
         for (_, name), method in patch._methods.items()
         if sum(k not in notes and f.__module__ != patch.__name__ for k, f in method.layers) > 1
     }
-    assert shared <= {"_update_activity", "_user_turn_completed_task", "perform_tts_inference"}
+    assert shared <= {"_user_turn_completed_task", "perform_tts_inference"}

@@ -43,7 +43,7 @@ async def test_a_bad_call_is_explained_without_its_words(faults):
     assert [(stall.cause, stall.error) for stall in report.stalls] == [("llm", "APIStatusError")]
     assert [(error.label, error.status_code) for error in report.errors] == [("llm", 402)]
     assert (report.in_outage, report.dead_air[-1]) == (True, pytest.approx(60, abs=1))
-    assert "4111" not in json.dumps(report.to_json()) + repr(report).replace("0.4111", "")
+    assert SECRET not in json.dumps(report.to_json()) + repr(report)
 
 
 async def test_an_outage_that_the_call_survives(faults):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from livekit.agents import (
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
-from ...patching import Original, Patch
+from ...patching import Patch
 from .. import lifecycle, playout
 from ..call import Call
 from ..state import call_of
@@ -137,19 +137,20 @@ def _note_servers_turn(self: AgentActivity, *_: object, **__: object) -> None:
         clock.turn_ended(self)
 
 
-async def _hand_off(original: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+def _hand_off(self: AgentSession[Any], *_: object, **__: object) -> Iterator[None]:
     clock, task = _clock_of(self), asyncio.current_task()
     if clock is None or task is None:
-        return await original(self, *args, **kwargs)
+        yield
+        return
     clock.handoffs.append(task)
     task.get_loop().call_soon(clock.review_safely)  # by then it has the lock
     try:
-        return await original(self, *args, **kwargs)
+        yield
     finally:
         clock.handoffs.remove(task)
         if clock.lost:  # the next agent has not been asked
             clock.lost.is_certain = False
-        clock.review_safely()
+        clock.review()
 
 
 def plan(patch: Patch) -> None:
@@ -164,7 +165,7 @@ def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "speech_created", partial(_on_event, _on_speech))
     lifecycle.on_event(patch, "function_tools_executed", partial(_on_event, _on_tools))
     lifecycle.on_event(patch, "error", partial(_on_event, _on_error))
-    patch.wrap(AgentSession, "_update_activity", _hand_off)
+    patch.around(AgentSession, "_update_activity", _hand_off)
     # Upstream calls it whenever a speech is queued, and whenever a reply's or hook's task ends.
     patch.uses(AgentActivity, "_schedule_speech", "_wake_up_scheduling_task")
     patch.uses(AgentActivity, "_create_speech_task", "_wake_up_scheduling_task")
