@@ -57,6 +57,7 @@ _FIXES = (
     _Fix("handoff", "a failed handoff is reported, and leaves no dead call"),
     _Fix("handoff_speech", "words said during a handoff reach the history"),
     _Fix("tool_outputs", "a dropped tool call gets an output"),
+    _Fix("turn_end", "a turn that the STT never ends is ended"),
     _Fix("user_turn_limit", "max_duration fires without a transcript"),
     _Fix("transcription_delay", "a turn's timings are true, or absent"),
     _Fix("lost_playout", "a speech ends though its playout report is lost"),

@@ -30,7 +30,7 @@ async def run_job(cloud, name, plan):
 
 
 async def scrape(port):
-    """Each of our samples, by its name and the values of its labels in their names' order."""
+    """Each of our samples above 0, by its name and its labels' values in their names' order."""
     async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as response:
         families = text_string_to_metric_families(await response.text())
     return {
@@ -40,6 +40,7 @@ async def scrape(port):
         for family in families
         for sample in family.samples
         if sample.name.startswith("lk_hardened_") and sample.name.endswith(("_total", "_count"))
+        if sample.value
     }
 
 
@@ -63,6 +64,7 @@ async def test_the_workers_port_adds_up_its_jobs(tmp_path, executor, directory):
         served = await scrape(port)
 
     assert served == {
+        ("calls_total",): 5,
         ("close_duration_seconds_count", "false", "job_shutdown", "false"): 3,
         ("close_duration_seconds_count", "true", "job_shutdown", "false"): 2,
         ("close_degraded_steps_total", "cancelled"): 2,
@@ -74,8 +76,8 @@ async def test_the_workers_port_adds_up_its_jobs(tmp_path, executor, directory):
         ("stalls_total", "tool"): 2,
         ("dead_air_seconds_count",): 5,
     }
-    # As many as there were processes at once, not one for each call.
-    assert len(list(files.glob("histogram_hardened*"))) <= 2
+    # As many as there were processes at once, with the worker, not one for each call.
+    assert len(list(files.glob("histogram_hardened*"))) <= 3
     assert "internal error" not in cloud.log
 
 
@@ -110,11 +112,12 @@ async def test_every_job_process_exports_before_it_exits(tmp_path):
         Cloud(tmp_path).serving(SETTINGS, PROGRAM, executor="process") as cloud,
     ):
         await run_job(cloud, "AJ_healthy", {"collector": f"{address}/healthy"})
-        assert received["/healthy"] == {"close.duration", "dead_air"}
+        at_zero = {"failovers", "races"}
+        assert received["/healthy"] == {"calls", "close.duration", "dead_air", *at_zero}
         await run_job(cloud, "AJ_troubled", TROUBLED | {"collector": f"{address}/troubled"})
     assert received["/troubled"] == {
         *("close.duration", "close.degraded_steps", "work.cancelled", "failovers", "races"),
-        *("loop.restarts", "stalls", "dead_air"),
+        *("calls", "loop.restarts", "stalls", "dead_air"),
     }
 
 

@@ -102,7 +102,7 @@ def test_the_fixes_are_active_in_the_job_and_logged_by_the_worker(ended):
     assert states["job"] == states["teardown"] == "active"
     [line] = [line for line in ended.log.splitlines() if "livekit-agents-hardened on" in line]
     assert "livekit-agents 1." in line
-    assert "active: tagger, event_emitter" in line
+    assert "active: event_emitter, tagger" in line
 
 
 @pytest.mark.parametrize(
