@@ -18,7 +18,7 @@ from livekit_hardened.fixes.teardown import (
 )
 from livekit_hardened.session import call, ownership, playout, tasks
 from support import ends_within, our_logs, reached, settle
-from teardown.contract import BOUND, closes_in_time
+from teardown.contract import BOUND, WORK_BOUND, closes_in_time
 from teardown.sites import Phone, calls
 
 pytestmark = pytest.mark.own_bug
@@ -61,10 +61,18 @@ async def stuck(faults):
     return phone
 
 
-@pytest.mark.parametrize("name", ["_force", "_run", "_cancel_once", "_release_the_rest"])
-async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplog, name):
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (activities, "stop_waiting"),
+        (tasks.Tasks, "cancel_once"),
+        (closing.Close, "_wait_for"),
+        (closing.Close, "_release_the_rest"),
+    ],
+)
+async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplog, owner, name):
     phone = await stuck(faults)
-    plant(monkeypatch, closing.Close, name, times=1000)
+    plant(monkeypatch, owner, name, times=1000)
     await closes_in_time(phone.session, work=True)
     assert (len(phone.closes), faults.still_open) == (1, [])
     assert_logged(caplog)
@@ -73,37 +81,49 @@ async def test_a_part_of_the_close_that_always_raises(faults, monkeypatch, caplo
     assert "ZeroDivisionError" in [step.error for step in report.steps]
 
 
+@pytest.mark.parametrize("name", ["__init__", "begin", "_start"])
+async def test_if_our_close_cannot_begin_upstreams_runs(faults, monkeypatch, caplog, name):
+    phone = Phone(faults)
+    await phone.start()
+    plant(monkeypatch, closing.Close, name, times=1000)
+    await closes_in_time(phone.session)
+    await settle(2 * WORK_BOUND)
+    assert (len(phone.closes), faults.still_open) == (1, [])
+    assert len(our_logs(caplog)) == 1
+    assert_logged(caplog)
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
         *functions_of(
             closing.Close,
             but=(
+                "__init__",
+                "begin",
+                "_start",
                 "_main",
-                "needs_retry",
+                "retry",
                 "_cancel_again",
-                "_report_and_cancel",
                 "_leave_lost_work",
-                "_end_replies",
             ),
         ),
         *functions_of(work.Work, but=("speech_is_due",)),
         *functions_of(tool_results.RunningTool, but=("_withdraw_final",)),
-        *functions_of(timing.Timing, but=("_look", "_is_at_work")),
         *functions_of(
-            tasks.Tasks, but=("__init__", "disown", "helpers_of", "adopt_later", "_prune")
+            timing.Timing, but=("__init__", "start_drain", "_look", "_is_at_work", "_end_replies")
         ),
+        *functions_of(tasks.Tasks, but=("__init__", "adopt", "disown", "prune", "cut")),
         *functions_of(
             call.Call,
             but=(
                 "__init__",
-                "report",
+                "begin_close",
                 "note_activity",
                 "note_own_error",
                 "guard",
                 "wait_for_close",
                 "hurry",
-                "forget_activity",
                 "end_close",
                 "open_activities",
             ),
@@ -146,9 +166,7 @@ async def test_any_function_of_a_forced_close_that_raises_once(
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (tasks.Tasks, "adopt"),
-        (tasks.Tasks, "adopt_later"),
-        (ownership, "_adoption_by"),
+        (ownership, "_owner"),
         (call.Call, "note_activity"),
         (playout.Playout, "accept"),
         (streams, "watch_owned"),

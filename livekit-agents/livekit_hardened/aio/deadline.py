@@ -22,6 +22,11 @@ class OutOfTime(asyncio.CancelledError):
     """Raised at the await that a `Share` gives up on. Code in between sees a cancellation."""
 
 
+def leave_enclosing() -> None:
+    """For a task that does not belong to the block in which it was created."""
+    _enclosing.set(None)
+
+
 class Deadline:
     """Unlimited, and costing no timers, until `set`."""
 
@@ -49,10 +54,6 @@ class Deadline:
         """Blocks entered from now on are unlimited again."""
         self.at, self._is_held = math.inf, bool
 
-    def leave_enclosing(self) -> None:
-        """For a task that does not belong to the block in which it was created."""
-        _enclosing.set(None)
-
     def left(self) -> float:
         """Seconds until the enclosing block is out of time."""
         return max(0.0, self._limit(_enclosing.get()) - asyncio.get_running_loop().time())
@@ -60,31 +61,24 @@ class Deadline:
     def _limit(self, share: Share | None) -> float:
         return share._at if share and share in self._shares else self.at
 
-    def share(self, fraction: float = 0.5, on_expiry: Callable[[], None] | None = None) -> Share:
-        """A block that may use `fraction` of the time that the enclosing block has left.
-
-        However many waits hang, each later one still gets some time, and all fit the deadline.
-        """
-        return Share(self, fraction, on_expiry)
-
 
 class Share:
-    """Leaves its `with` block when time is up. What the block was awaiting is not cancelled.
+    """A `with` block that is left after `fraction` of the time that the enclosing block has.
 
-    The block runs in the caller's task, so it must not run code that swallows cancellation.
+    However many waits hang, each later one still gets some time, and all fit the deadline. What the
+    block was awaiting is not cancelled. It must not run code that swallows cancellation.
     """
 
     def __init__(
-        self, deadline: Deadline, fraction: float, on_expiry: Callable[[], None] | None
+        self, deadline: Deadline, fraction: float = 0.5, on_expiry: Callable[[], None] | None = None
     ) -> None:
-        self.expired = False
         self._deadline, self._fraction, self._on_expiry = deadline, fraction, on_expiry
         self._at = math.inf
         self._timer: asyncio.Handle | None = None
         self._inner = 0
         self._raised: list[OutOfTime] = []
 
-    def __enter__(self) -> Share:
+    def __enter__(self) -> None:
         self._task: Any = asyncio.current_task()
         outer = self._before = _enclosing.get()
         self._outer = outer if outer in self._deadline._shares else None
@@ -94,7 +88,6 @@ class Share:
         self._deadline._shares[self] = None
         if self._deadline.at < math.inf or (self._outer and self._outer._at < math.inf):
             self.arm()
-        return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         del self._deadline._shares[self]
@@ -105,11 +98,11 @@ class Share:
             self._outer._inner -= 1
             if self._outer._at < math.inf:
                 self._outer._start_timer()
-        self.expired = error in self._raised
+        expired = error in self._raised
         # Tasks created in the block keep this object in their context.
         self._task = self._before = self._outer = self._on_expiry = self._timer = None
         self._raised.clear()
-        return self.expired
+        return expired
 
     def arm(self) -> None:
         if (limit := self._deadline._limit(self._outer)) < math.inf:

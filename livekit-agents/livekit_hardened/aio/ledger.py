@@ -1,69 +1,46 @@
-"""What a close has attempted, how each attempt ended, and what is left for a retry."""
+"""What a close has attempted, and how each attempt ended."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import stacks
 from .report import Location, Outcome, StepReport
-
-Release = Callable[[], Awaitable[object]]
 
 
 class Ledger:
     def __init__(self) -> None:
         self.round = 0
         """0 before the close, 1 during it, and one more for each retry."""
-        self.close_has_begun = False
         self.round_began = 0.0
         self.steps: dict[Step, None] = {}
 
     def begin_round(self) -> None:
         self.round += 1
         self.round_began = asyncio.get_running_loop().time()
-        self.close_has_begun = True
-
-    def withdraw_round(self) -> None:
-        self.round -= 1
-        self.close_has_begun = self.round > 0
-
-    def forget(self, step: Step) -> None:
-        self.steps.pop(step, None)
-
-    def reports(self, now: float) -> tuple[StepReport, ...]:
-        """Safe from any thread: copying the keys is one step, and a report changes nothing."""
-        return tuple(step.report(now) for step in list(self.steps))
 
     def running(self) -> list[Step]:
         return [step for step in self.steps if step.task and step.running]
 
 
 class Step:
-    """A resource to release, which can be tried again, or work to wait for, which cannot."""
+    """The release of a `target`, which can be tried again, or work to wait for, which cannot."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        name: str,
-        release: Release | None = None,
-        *,
-        target: object = None,
-        container: bool = False,
+        self, ledger: Ledger, name: str, *, target: object = None, container: bool = False
     ) -> None:
-        self.name, self.release, self.target = name, release, target
+        self.name, self.target = name, target
         self.container = container
         """Only runs other steps, which explain a delay better than this one does."""
-        self.attempts = 0
-        self.round = 0
+        self.attempts = self.round = 0
         self.started = self.ended = 0.0
         self.task: asyncio.Task[Any] | None = None
         self.error: BaseException | None = None
         self.location: Location | None = None
         self._ledger = ledger
-        self._outcome: Outcome | None = None
+        self._outcome: Outcome = "running"
         self._cut = False
 
     @property
@@ -71,7 +48,7 @@ class Step:
         return (task := self.task) is not None and not task.done()
 
     @property
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> Outcome:
         # Its done callback may be a turn of the loop away. Other threads only look.
         if (task := self.task) is not None and asyncio._get_running_loop() is task.get_loop():
             self._collect(task)
@@ -79,12 +56,7 @@ class Step:
 
     @property
     def pending(self) -> bool:
-        return self.running or (self.release is not None and self.outcome != "ok")
-
-    @property
-    def due(self) -> bool:
-        """Not released, and not yet attempted in this round."""
-        return self.round < self._ledger.round and not self.running and self.pending
+        return self.running if self.target is None else self.outcome != "ok"
 
     def __enter__(self) -> None:
         """Record the block, which runs in the current task, as one attempt."""
@@ -106,15 +78,12 @@ class Step:
         self.started = self.ended = asyncio.get_running_loop().time()
         self._ledger.steps[self] = None
 
-    def backdate(self, started: float) -> None:
-        self.started = min(self.started, started)
+    def forget(self) -> None:
+        self._ledger.steps.pop(self, None)
 
     def note_wait(self) -> None:
         if self.task is not None:
             self.location = stacks.waiting_at(self.task) or self.location
-
-    def note_retry(self) -> None:
-        self.attempts += 1
 
     def note_cut(self) -> None:
         """Time has run out for this attempt, and its task is about to be cancelled."""
@@ -122,7 +91,7 @@ class Step:
         self._cut = True
 
     def report(self, now: float) -> StepReport:
-        outcome = self.outcome or "running"
+        outcome = self.outcome
         duration = round((now if self.task else self.ended) - self.started, 3)
         error = type(self.error).__name__ if self.error else None
         return StepReport(
@@ -147,11 +116,11 @@ class Step:
         if error is not None and not isinstance(error, asyncio.CancelledError):
             self._outcome, self.error = "failed", error
             self.location = stacks.locate(stacks.of_error(error))
-        elif self.release is None:
+        elif self.target is None:
             self._outcome = "cancelled" if self._cut else "ok"
         elif error is None:
             self._outcome = "ok"
         else:
             self._outcome = "timed_out" if self._cut else "cancelled"
-        if not self._ledger.close_has_begun:
-            self._ledger.forget(self)  # ended in mid-call: no part of the close
+        if not self._ledger.round:
+            self.forget()  # ended in mid-call: no part of the close

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 from . import internals
@@ -58,6 +58,11 @@ class Alarm:
             if timer:
                 timer.cancel()
         return self._loop.time() - latest
+
+
+def start(work: Coroutine[Any, Any, Any], name: str) -> Task:
+    """A task that has not begun when this returns, even if the loop's task factory is eager."""
+    return asyncio.Task(work, name=name)
 
 
 def cancel(task: Task) -> None:

@@ -51,7 +51,8 @@ def record_close(
         context = trace.set_span_in_context(parent)
         parent = tracer.start_span("session_close", context, start_time=_wall_ns(started))
     for step in causes:
-        _record_cause(step, parent)
+        metrics.DEGRADED_STEPS.record(step=step.name, outcome=step.outcome)
+        record_step(step, "teardown_step", parent)
     if own_parent:
         parent.end()
 
@@ -59,11 +60,6 @@ def record_close(
 def warn_of_slow_work(step: Step, seconds: float) -> None:
     place = f", at {step.location}" if step.location else ""
     logger.warning("%s is still running %.0f s into the close%s", step.name, seconds, place)
-
-
-def _record_cause(step: Step, parent: trace.Span) -> None:
-    metrics.DEGRADED_STEPS.record(step=step.name, outcome=str(step.outcome))
-    record_step(step, "teardown_step", parent)
 
 
 def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
@@ -89,7 +85,7 @@ def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
 
 def _count_if_cancelled(step: Step) -> None:
     """Once, although work that ignores its cancellation is reported by each retry."""
-    is_cancelled_work = step.release is None and step.outcome in ("cancelled", "stuck")
+    is_cancelled_work = step.target is None and step.outcome in ("cancelled", "stuck")
     if is_cancelled_work and step not in _counted_as_cancelled:
         _counted_as_cancelled.add(step)
         kinds = (kind for kind, names in _KINDS_OF_WORK if names.match(step.name))

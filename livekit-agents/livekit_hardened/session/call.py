@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..aio import internals
 from ..aio.deadline import Deadline
-from ..aio.ledger import Ledger, Release, Step
+from ..aio.ledger import Ledger, Step
 from ..aio.report import CloseReport
 from ..aio.waiting import Task, wait_until
 from ..runtime.logs import guard, log_own_error
-from .resources import Resources
 from .tasks import CLAIM_FIELD, Claim, Role, Tasks
 
 if TYPE_CHECKING:
@@ -41,11 +40,9 @@ class Call(Parts):
     def __init__(self, session: AgentSession[Any], previous: Call | None) -> None:
         super().__init__()
         self.session = session
-        self.is_restart = previous is not None
         self.ledger = Ledger()
         self.deadline = Deadline()
         self.tasks = Tasks[Call](self, self.ledger)
-        self.resources: Resources = Resources(previous.resources if previous else None)
         self.activities: list[AgentActivity] = []
 
         self.closer: Task | None = None
@@ -61,20 +58,14 @@ class Call(Parts):
         self.work_limit = self.limit = math.inf
         """The loop times by which work is cancelled and closing has ended, whatever the budgets."""
         earlier = previous.report() if previous else None
-        self._report: Callable[[], CloseReport | None] = lambda: earlier
+        self.report: Callable[[], CloseReport | None] = lambda: earlier
 
     @property
     def closing(self) -> bool:
-        return self.ledger.close_has_begun or self.session._closing
-
-    def report(self) -> CloseReport | None:
-        return self._report()
+        return self.ledger.round > 0 or self.session._closing
 
     def note_activity(self, activity: AgentActivity) -> None:
         self.activities = [*reversed(self.open_activities()), activity]
-
-    def forget_activity(self, activity: AgentActivity) -> None:
-        self.activities.remove(activity)
 
     def open_activities(self) -> list[AgentActivity]:
         """Newest first. Upstream's `_closed` is set before the work; this link is cut after it."""
@@ -82,9 +73,7 @@ class Call(Parts):
 
     def begin_close(self, closer: Task, report: Callable[[], CloseReport]) -> None:
         """`closer` runs the close, or a retry."""
-        report_before = self._report
-        self.ledger.begin_round()
-        self.closer, self._report = closer, report
+        report_before = self.report
 
         def abandon() -> None:
             self.abandoned = True
@@ -92,10 +81,11 @@ class Call(Parts):
         def undo_if_abandoned(_: Task) -> None:
             if self.closer is closer:
                 self.end_close()
-                self._report = report_before
-                self.ledger.withdraw_round()
+                self.report = report_before
+                self.ledger.round -= 1
 
-        self.abandoned = False
+        self.ledger.begin_round()
+        self.closer, self.report, self.abandoned = closer, report, False
         internals.on_cancel(closer, abandon)
         closer.add_done_callback(undo_if_abandoned)
         self.tasks.adopt(closer, Role.BACKGROUND)
@@ -103,6 +93,7 @@ class Call(Parts):
     def end_close(self) -> None:
         self.closer = None
         self.deadline.lift()
+        self.tasks.prune()
 
     async def wait_for_close(self) -> None:
         self.has_start_waiting = True
@@ -130,23 +121,6 @@ class Call(Parts):
     def hurry(self, *, work_until: float, closed_by: float) -> None:
         """Shorten the close, whether under way or still to come, and any retries."""
         self.work_limit, self.limit = min(self.work_limit, work_until), min(self.limit, closed_by)
-
-    def start_release(self, step: Step, release: Release | None = None) -> Task:
-        """Attempt a release in a task of its own, which the close can stop waiting for."""
-        action = release or step.release
-        assert action is not None
-        claimed = asyncio.Event()
-
-        async def run() -> None:
-            await claimed.wait()  # waits only under an eager task factory
-            await action()
-
-        task = asyncio.create_task(run(), name=f"release {step.name}")
-        claimed.set()
-        step.follow(task)
-        with self.guard("adopting a task"):
-            self.tasks.adopt(task, Role.BACKGROUND)
-        return task
 
 
 def claim_of(task: object) -> Claim[Call] | None:

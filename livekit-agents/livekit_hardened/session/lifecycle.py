@@ -12,9 +12,10 @@ from typing import Any
 
 from livekit.agents import AgentSession
 
+from ..aio.deadline import Share
 from ..patching import Original, Patch
 from ..runtime import budgets
-from ..runtime.logs import guard, log_own_error
+from ..runtime.logs import log_own_error
 from . import ownership
 from .call import Call
 from .state import call_of, state_of
@@ -71,12 +72,12 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
     state = state_of(self)
     while state.call and state.call.closer:
         await state.call.wait_for_close()
-    if (call := state.call) is None or call.ledger.close_has_begun:
+    if (call := state.call) is None or call.ledger.round:
         call = state.call = Call(self, call)
     _tell(_starting, call)
 
     # In the caller's task, whose trace context start() sets. A forced close ends it by an error.
-    with call.deadline.share(budgets.UNWIND_SHARE):
+    with Share(call.deadline, budgets.UNWIND_SHARE):
         try:
             return await original(self, *args, **kwargs)
         except asyncio.CancelledError:
@@ -91,20 +92,15 @@ async def _start(original: Original, self: AgentSession[Any], *args: Any, **kwar
 async def _aclose_impl(original: Original, self: AgentSession[Any], *args: Any, **kw: Any) -> Any:
     if call := call_of(self):
         _tell(_closing, call)
-    close = partial(_close_and_end_probes, original)
+    close = original
     for wrapper in _closers:
         close = partial(wrapper, close)
-    return await close(self, *args, **kw)
-
-
-async def _close_and_end_probes(original: Original, self: object, *args: Any, **kw: Any) -> Any:
     try:
-        return await original(self, *args, **kw)
+        return await close(self, *args, **kw)
     finally:
-        with guard("ending the probes"):
-            if call := call_of(self):
-                for probe in call.tasks.alive(Role.PROBE):
-                    call.tasks.cancel_once(probe)
+        if call and call.closer is None:  # else the close is still under way, and will end them
+            with call.guard("ending the probes"):
+                call.tasks.cancel_once(call.tasks.alive(Role.PROBE))
 
 
 def _publishing(original: Original) -> Original:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import importlib
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from types import FrameType
 from typing import Any
 
@@ -20,12 +20,13 @@ from livekit.agents.voice.tool_executor import _ToolExecutor
 
 from ..aio.waiting import Task
 from ..patching import Patch, upstream_is_at_least
-from ..runtime.logs import guard, log_own_error
-from .call import Call, current_claim
+from ..runtime.logs import log_own_error
+from .call import Call
 from .state import call_of
-from .tasks import CLAIM_FIELD, Claim, Role, served_task
+from .tasks import CLAIM_FIELD, Role, served_task
 
-_Adoption = tuple[Call, Role, str | None]
+_Adoption = tuple[Call | None, Role, str | None]
+"""With no call, the task belongs to whoever owns the task that creates it."""
 
 # Each module under `voice`, its first release, and the role of all its tasks if they share one.
 _MODULES = (
@@ -58,15 +59,9 @@ _ROLES = {
 _GATHER_TOOLSETS = ("_setup_toolsets", "aclose", "_aclose_impl", "_teardown_activity")
 _TOOL, _ON_EXIT = "tool_exec_", "AgentTask_on_exit"
 _NODES = ("_llm_inference_task", "_tts_inference_task", "_text_forwarding_task")
-# They run none of the application's code, start nothing, and end as soon as they are cancelled.
-_PLAIN_WAITS = {
-    "Event.wait",
-    "Chan.recv",
-    "SpeechHandle._wait_for_scheduled",
-    "SpeechHandle._wait_for_authorization",
-}
 _FORWARDERS = ("_forward_audio_task", "_forward_video_task")
-_BACKGROUND, _NODE, _SPEECH = Role.BACKGROUND, Role.NODE, Role.SPEECH  # an enum is slow to read
+_NODE: _Adoption = None, Role.NODE, None
+_SPEECH: _Adoption = None, Role.SPEECH, None
 
 
 def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **options: Any) -> Task:
@@ -78,30 +73,23 @@ def spawn_for(adoption: _Adoption | None, work: Coroutine[Any, Any, Any], **opti
 def _spawn(
     adoption: _Adoption | None, work: Any, options: dict[str, Any], serves: Task | None = None
 ) -> Task:
-    if adoption is None:
+    parent = getattr(asyncio.current_task(), CLAIM_FIELD, None)
+    if adoption is None or (call := adoption[0] or (parent and parent.call)) is None:
         return asyncio.create_task(work, **options)
-    if asyncio.get_running_loop().get_task_factory() is not None:
-        return _spawn_by_factory(adoption, work, serves, options)
-    task = asyncio.create_task(work, **options) if options else asyncio.create_task(work)
-    call, role, name = adoption
-    try:  # `_adopt`, without its call: this runs twenty times a turn
+    _, role, name = adoption
+    if asyncio.get_running_loop().get_task_factory() is None:
+        task = asyncio.create_task(work, **options)
         call.tasks.adopt(task, role, name, serves)
-    except Exception:
-        log_own_error("adopting a task")
-    return task
+        return task
+    return _spawn_by_factory(work, options, lambda task: call.tasks.adopt(task, role, name, serves))
 
 
-def _spawn_by_factory(
-    adoption: _Adoption, work: Any, serves: Task | None, options: dict[str, Any]
-) -> Task:
+def _spawn_by_factory(work: Any, options: dict[str, Any], adopt: Callable[[Any], None]) -> Task:
     """The factory may be eager, and run the first step before it returns the task."""
-    adopted = False
 
-    def adopt_once(task: Task | None) -> None:
-        nonlocal adopted
-        if task is not None and not adopted:
-            adopted = True
-            _adopt(task, adoption, serves)
+    def adopt_once(task: object) -> None:
+        if not hasattr(task, CLAIM_FIELD):
+            adopt(task)
 
     async def adopt_and_run() -> Any:
         adopt_once(asyncio.current_task())
@@ -115,50 +103,31 @@ def _spawn_by_factory(
     return task
 
 
-def _adopt(task: Task, adoption: _Adoption, serves: Task | None) -> None:
-    call, role, name = adoption
-    with guard("adopting a task"):
-        call.tasks.adopt(task, role, name, serves)
-
-
 def _owner(frame: FrameType | None) -> Call | None:
-    # The object at work comes first: one session's tool may be driving another session.
+    """The object at work comes before the running task: a tool may be driving another session."""
     while frame is not None and frame.f_globals.get("__name__") in _NAMES:
         if frame.f_code.co_varnames[:1] == ("self",):
             actor = frame.f_locals["self"]
             if call := call_of(getattr(actor, "_session", actor)):
                 return call
         frame = frame.f_back
-    claim = current_claim()
-    return claim.call if claim else None
+    return None
 
 
 def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
-    function = creator.f_code.co_name
-    role = _ROLES.get(function, _BACKGROUND)
-    if role is _SPEECH:
-        return _inherited(role)
-    if role is None or (call := _owner(creator)) is None:
+    function, name = creator.f_code.co_name, None
+    if (role := _ROLES.get(function, Role.BACKGROUND)) is None:
         return None
-    if task_name.startswith(_TOOL):
-        return call, role, f"tool {task_name.removeprefix(_TOOL)!r}"
-    if task_name == _ON_EXIT:
-        return call, Role.WORK, f"{type(creator.f_locals['self'].agent).__name__}.on_exit"
-    if task_name in _FORWARDERS:
-        return call, Role.BACKGROUND, None
-    if function == "_create_speech_task" and creator.f_locals["speech_handle"] is None:
-        return call, Role.WORK, None  # with no speech to run, it runs a hook
-    return call, role, None
-
-
-def _inherited(role: Role) -> _Adoption | None:
-    parent: Claim[Call] | None = getattr(asyncio.current_task(), CLAIM_FIELD, None)
-    return (parent.call, role, None) if parent else None
-
-
-def _adoption(creator: FrameType, task_name: str | None = None) -> _Adoption | None:
     try:
-        return _adoption_by(creator, task_name or "")
+        if task_name.startswith(_TOOL):
+            name = f"tool {task_name.removeprefix(_TOOL)!r}"
+        elif task_name == _ON_EXIT:
+            role, name = Role.WORK, f"{type(creator.f_locals['self'].agent).__name__}.on_exit"
+        elif task_name in _FORWARDERS:
+            role = Role.BACKGROUND
+        elif function == "_create_speech_task" and creator.f_locals["speech_handle"] is None:
+            role = Role.WORK  # with no speech to run, it runs a hook
+        return None if role is Role.SPEECH else _owner(creator), role, name
     except Exception:
         log_own_error("finding a task's session")
         return None
@@ -167,41 +136,31 @@ def _adoption(creator: FrameType, task_name: str | None = None) -> _Adoption | N
 class _Spawner:
     """Creates one module's tasks.
 
-    Given a `role`, they belong to whoever owns the task that creates them. That covers most tasks
-    of a turn, and costs less than looking at the creator's frame.
+    Given a `role`, it does not look at the creator's frame. That covers most tasks of a turn.
     """
 
     def __init__(self, role: Role | None) -> None:
-        self._role = role
+        self._adoption = (None, role, None) if role else None
+        self._serves = role is Role.BACKGROUND  # a node or a tool starts these for itself
 
     def create_task(self, coro: Any, **options: Any) -> Task:
-        if (role := self._role) is None:
-            return _spawn(_adoption(sys._getframe(1), options.get("name")), coro, options)
-        if role is _BACKGROUND:  # one that a node or a tool starts for itself
-            return spawn_for(_inherited(role), coro, **options)
+        if self._serves:
+            return spawn_for(self._adoption, coro, **options)
+        adoption = self._adoption or _adoption_by(sys._getframe(1), options.get("name") or "")
         is_node = getattr(coro, "__name__", None) in _NODES
-        return _spawn(_inherited(_NODE if is_node else role), coro, options)
+        return _spawn(_NODE if is_node else adoption, coro, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
             return asyncio.ensure_future(awaitable, **options)
-        # Upstream uses it for a reply's waits.
-        if getattr(awaitable, "__qualname__", None) not in _PLAIN_WAITS:
-            return _spawn(_inherited(_SPEECH), awaitable, options)
-        task = asyncio.create_task(awaitable)
-        if parent := getattr(asyncio.current_task(), CLAIM_FIELD, None):
-            try:
-                parent.call.tasks.adopt_later(task)
-            except Exception:
-                log_own_error("adopting a task")
-        return task
+        return _spawn(_SPEECH, awaitable, options)  # upstream uses it for a reply's waits
 
     def gather(self, *awaitables: Any, **options: Any) -> Any:
         if not any(map(asyncio.iscoroutine, awaitables)):
             return asyncio.gather(*awaitables, **options)
         creator = sys._getframe(1)
-        adoption = _inherited(self._role) if self._role else _adoption(creator)
-        if adoption and not self._role and creator.f_code.co_name in _GATHER_TOOLSETS:
+        adoption = self._adoption or _adoption_by(creator, "")
+        if adoption and not self._adoption and creator.f_code.co_name in _GATHER_TOOLSETS:
             adoption = adoption[0], Role.TOOLSET, None
         children = [
             _spawn(adoption, child, {}) if asyncio.iscoroutine(child) else child

@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from ..aio import internals, stacks, waiting
 from ..aio.ledger import Ledger, Step
 from ..aio.waiting import Task
+from ..runtime.logs import log_own_error
 
 
 class _Closes(Protocol):
@@ -59,10 +60,6 @@ class Claim(Generic[_Call]):
     """Its line in the close report."""
 
 
-def _claim(task: Task) -> Claim[Any] | None:
-    return getattr(task, CLAIM_FIELD, None)
-
-
 def served_task() -> Task | None:
     """The running task, or the one that it serves in turn."""
     claim = getattr(task := asyncio.current_task(), CLAIM_FIELD, None)
@@ -79,106 +76,100 @@ def note_cancelled(futures: Iterable[object]) -> None:
 class Tasks(Generic[_Call]):
     def __init__(self, call: _Call, ledger: Ledger) -> None:
         self._call, self._ledger = call, ledger
-        self._tasks: list[Task] = []
-        self._waits: list[Task] = []
+        self._claims: dict[Task, Claim[_Call]] = {}
         self._prune_at = _PRUNE_EVERY
 
     def adopt(
         self, task: Task, role: Role, name: str | None = None, serves: Task | None = None
     ) -> None:
-        setattr(task, CLAIM_FIELD, Claim(self._call, role, name, serves))
-        self._tasks.append(task)
-        if role is _RELAY:  # a turn's tasks end before it, and the collector would age them
-            task.add_done_callback(self._prune)
-        elif len(self._tasks) > self._prune_at:
-            self._prune()
-        if name and self._call.closer is not None:
-            self.report_if_named(task)
+        claim = self._claims[task] = Claim(self._call, role, name, serves)
+        setattr(task, CLAIM_FIELD, claim)
+        try:
+            if role is _RELAY:  # a turn's tasks end before it, and the collector would age them
+                task.add_done_callback(self.prune)
+            elif len(self._claims) > self._prune_at:
+                self.prune()
+            if name and self._call.closer is not None:
+                self.report_work()
+        except Exception:
+            log_own_error("adopting a task")
 
-    def adopt_later(self, task: Task) -> None:
-        """For a task that only waits, which as a rule has ended before a close looks for it."""
-        self._waits.append(task)
-        if len(self._waits) > self._prune_at:
-            self._prune()
+    def disown(self, task: Task) -> list[Task]:
+        """Give up a task and those that serve it. Returns them."""
+        tasks = [*(other for other in self.alive() if self._claims[other].serves is task), task]
+        for each in tasks:
+            if (claim := self._claims.pop(each, None)) and claim.step:
+                claim.step.forget()
+            setattr(each, CLAIM_FIELD, None)
+        return tasks
 
-    def disown(self, task: Task) -> None:
-        if (claim := _claim(task)) and claim.step:
-            self._ledger.forget(claim.step)
-        setattr(task, CLAIM_FIELD, None)
-        self._tasks = [other for other in self._tasks if other is not task]
+    def prune(self, _: object = None) -> None:
+        for task in [task for task in self._claims if task.done()]:
+            del self._claims[task]
+            setattr(task, CLAIM_FIELD, None)  # upstream keeps a reply's tasks
+        self._prune_at = 2 * len(self._claims) + _PRUNE_EVERY
 
     def alive(self, *roles: Role) -> list[Task]:
         """Those in these roles, or in any, apart from the one that closes."""
-        plain_waits, self._waits = self._waits, []
-        for task in plain_waits:
-            if not task.done() and _claim(task) is None:
-                self.adopt(task, Role.SPEECH)
-        self._tasks = [task for task in self._tasks if not task.done()]
-        alive = [task for task in self._tasks if task is not self._call.closer]
-        return [t for t in alive if (c := _claim(t)) and c.role in roles] if roles else alive
+        return [
+            task
+            for task, claim in self._claims.items()
+            if not task.done()
+            and (not roles or claim.role in roles)
+            and task is not self._call.closer
+        ]
 
-    def helpers_of(self, task: Task) -> list[Task]:
-        return [other for other in self.alive() if (c := _claim(other)) and c.serves is task]
+    def is_releasing(self, task: Task | None, target: object = None) -> bool:
+        """Whether `task` is in the middle of releasing `target`, or anything."""
+        targets = [step.target for step in self._ledger.steps if step.task is task]
+        return any(each is not None if target is None else each is target for each in targets)
 
-    def report_running(self, task: Task) -> list[Step]:
-        """Put slow work in the report, with the place where it is now."""
-        steps = self._steps_of(task)
-        for step in steps:
-            step.note_wait()
+    def report_work(self) -> None:
+        """Give each tool and `on_exit` its line in the report, however it ends."""
+        for task in self.alive(Role.WORK):
+            if (claim := self._claims[task]).name:
+                self._step_for(task, claim)
+
+    def steps_of(self, task: Task, *, always: bool = False) -> list[Step]:
+        """Its lines in the report. One that has none gets one, unless it waits for another."""
+        steps = [step for step in self._ledger.running() if step.task is task]
+        claim = getattr(task, CLAIM_FIELD, None)
+        if claim and not steps and (always or stacks.component(stacks.of_task(task))):
+            steps = [step := self._step_for(task, claim)]
+            step.started = min(step.started, self._ledger.round_began)
         return steps
 
-    def report_if_named(self, task: Task) -> None:
-        """Give a tool or `on_exit` its line in the report, however it ends."""
-        if (claim := _claim(task)) and claim.name and claim.role is Role.WORK:
-            self._step_for(task, claim)
-
     def report_cut(self, task: Task, *, always: bool = False) -> list[Step]:
-        """Put a task in the report as out of time, unless it merely waits for another."""
-        steps = self._steps_of(task, always=always)
+        """Put a task in the report as out of time."""
+        steps = self.steps_of(task, always=always)
         for step in steps:
             step.note_cut()
         return steps
 
-    def is_releasing(self, task: Task | None, target: object = None) -> bool:
-        """Whether `task` is in the middle of releasing `target`, or anything."""
-        steps = (step for step in self._ledger.steps if step.task is task and step.release)
-        return any(target is None or step.target is target for step in steps)
+    def cut(self, task: Task) -> None:
+        self.report_cut(task)
+        self.cancel(task)
 
-    def cancel_once(self, task: Task) -> None:
-        """Not if it is unwinding already, nor if it is releasing something."""
-        if (claim := _claim(task)) and not claim.cancelled and not self.is_releasing(task):
-            self.cancel(task)
+    def cancel_once(self, tasks: Iterable[Task], *, report: bool = False) -> None:
+        """Not those that are releasing something, nor those that are unwinding already."""
+        for task in tasks:
+            if not task.done() and not self.is_releasing(task):
+                if report:
+                    self.report_cut(task)
+                if (claim := self._claims.get(task)) and not claim.cancelled:
+                    self.cancel(task)
 
     def cancel(self, task: Task) -> None:
         """Cancel one of the session's tasks, but not an application's task that it awaits."""
-        if claim := _claim(task):
-            claim.cancelled = True
+        note_cancelled([task])
         awaited = internals.awaited_by(task)
         if isinstance(awaited, asyncio.Task):
             if not self.is_releasing(task):
                 if internals.interrupt(task, asyncio.CancelledError(), lambda: self.cancel(task)):
                     return
-            elif _claim(awaited) is None:  # the resource's own, such as an MCP client
+            elif not getattr(awaited, CLAIM_FIELD, None):  # the resource's own, as an MCP client is
                 self.adopt(awaited, Role.BACKGROUND)
         waiting.cancel(task)
-
-    def _steps_of(self, task: Task, *, always: bool = False) -> list[Step]:
-        claim = _claim(task)
-        steps = [step for step in self._ledger.running() if step.task is task]
-        if claim and not steps and (always or stacks.component(stacks.of_task(task))):
-            steps = [self._step_for(task, claim)]
-            steps[0].backdate(self._ledger.round_began)
-        return steps
-
-    def _prune(self, _: object = None) -> None:
-        alive = []
-        for task in self._tasks:
-            if task.done():
-                setattr(task, CLAIM_FIELD, None)  # upstream keeps a reply's tasks
-            else:
-                alive.append(task)
-        self._tasks, self._waits = alive, [task for task in self._waits if not task.done()]
-        self._prune_at = 2 * (len(alive) + len(self._waits)) + _PRUNE_EVERY
 
     def _step_for(self, task: Task, claim: Claim[Any]) -> Step:
         if claim.step is None:

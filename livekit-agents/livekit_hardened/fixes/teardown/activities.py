@@ -10,11 +10,12 @@ from livekit.agents.voice.agent import _get_activity_task_info
 from livekit.agents.voice.agent_activity import AgentActivity, _AgentActivityContextVar
 
 from ...aio import internals
+from ...aio.deadline import Share
 from ...aio.waiting import Task, wait_until
 from ...patching import upstream_is_at_least
 from ...session.call import Call, claim_of
 from ...session.tasks import Role
-from .releases import release_if_due, users_of
+from .releases import users_of
 from .resources import watch_activity
 
 
@@ -38,9 +39,12 @@ def end_speech(activity: AgentActivity) -> None:
         speech._mark_done()
 
 
-def stop_awaiting_transcript(activity: AgentActivity) -> None:
+def stop_waiting(activity: AgentActivity) -> None:
+    """For its speech, for a last transcript, and for whoever holds its lock."""
+    interrupt_speech(activity)
     if activity._audio_recognition is not None:
         activity._audio_recognition._final_transcript_received.set()
+    internals.break_lock(activity._lock)
 
 
 async def finish(call: Call, activity: AgentActivity) -> None:
@@ -49,9 +53,9 @@ async def finish(call: Call, activity: AgentActivity) -> None:
     activity._closed = False  # set before the work is done, it would make aclose() return at once
     await activity.aclose()
     if activity.agent._activity is activity:
-        for step in watch_activity(call, activity):
-            if call in users_of(step.target):  # else another of its agents has closed it
-                release_if_due(call, step)
+        for toolset in watch_activity(call, activity):
+            if call in users_of(toolset.target):  # else another of its agents has closed it
+                toolset.release_if_due()
         activity.agent._activity = None
     activity._closed = True
 
@@ -62,7 +66,7 @@ async def await_realtime_closes(call: Call) -> None:
         return
     closing = call.session._rt_closing  # type: ignore[attr-defined, unused-ignore]
     if closing:
-        with call.deadline.share():
+        with Share(call.deadline):
             await wait_until(closing)
     for future in list(closing):
         closing.discard(future)

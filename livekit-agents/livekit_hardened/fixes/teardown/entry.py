@@ -7,7 +7,6 @@ import contextlib
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from livekit.agents import AgentSession, CloseReason
@@ -19,24 +18,31 @@ from ...patching import Original, Patch
 from ...runtime import budgets
 from ...session import lifecycle
 from ...session.call import Call, claim_of
-from ...session.state import call_of
+from ...session.state import call_of, state_of
 from . import resources, tool_results
-from .closing import Close, Request
-from .releases import releasing
+from .closing import Close
+from .releases import Watched, releasing
 from .steps import closing_here, note_close_span
 
 _leaving_block = ContextVar("leaving_block", default=False)
 
 
-@dataclass
 class _Latest:
+    """Of a session."""
+
     close: Close | None = None
 
 
 def _prepare(call: Call) -> None:
-    session, is_new_call = call.session, call.is_restart and not call.started
-    if session._closing_task and (is_new_call or session._closing_task.done()):
+    session, latest = call.session, state_of(call.session).part(_Latest)
+    ended = latest.close.call if latest.close and latest.close.call is not call else None
+    if session._closing_task and (ended or session._closing_task.done()):
         session._closing_task = None  # upstream keeps it, and then ignores the next shutdown()
+    if ended:
+        # Not toolsets: by now another session may have set them up again.
+        streams = ended.part(Watched).owned()
+        call.part(Watched).left_over.extend(s for s in streams if s.pending and not s.running)
+        latest.close = None
     resources.note_own_io(call)
 
 
@@ -47,17 +53,15 @@ async def _aclose_impl(
     if (call := call_of(self)) is None:
         return await upstream()
 
-    may_retry = call.closer is None and _asks_to_retry(self, reason)
-    for _ in range(2):  # the second time only after a bug of ours
-        with call.guard("beginning the close"):
-            if not call.ledger.close_has_begun:
-                request = Request(reason, kwargs.get("drain", False), kwargs.get("error"))
-                close = call.part(_Latest).close = Close(call, upstream, request)
-                close.begin()
-            elif may_retry and (earlier := call.part(_Latest).close) and earlier.needs_retry():
-                earlier.begin()
-            break
-    if not call.ledger.close_has_begun:  # upstream's close is better than none
+    latest = state_of(self).part(_Latest)
+    with call.guard("beginning the close"):
+        if not call.ledger.round:
+            drain, error = kwargs.get("drain", False), kwargs.get("error")
+            latest.close = Close(call, upstream, reason, drain, error)
+            latest.close.begin()
+        elif call.closer is None and latest.close and _asks_to_retry(self, reason):
+            latest.close.retry()
+    if not call.ledger.round:  # after a bug of ours, upstream's close is better than none
         return await upstream()
     if call.closer is not None:
         is_behind_a_start = call.has_start_waiting
@@ -81,18 +85,12 @@ async def _leave_block(original: Original, *args: Any, **kwargs: Any) -> Any:
         _leaving_block.reset(token)
 
 
-def _is_part_of(call: Call, task: Task) -> bool:
-    claim = claim_of(task)
-    return claim is not None and claim.call is call
-
-
-def _has_own_code(task: Task) -> bool:
-    return bool(stacks.component(stacks.of_task(task)))
-
-
 async def _join(call: Call, closer: Task) -> None:
     """A caller that the close is waiting for must not wait in turn. That can begin at any time."""
-    is_part_of_close = functools.partial(_is_part_of, call)
+
+    def is_part_of_close(task: Task) -> bool:
+        return (claim := claim_of(task)) is not None and claim.call is call
+
     caller = asyncio.current_task()
     if caller is None or is_part_of_close(caller):
         return
@@ -102,9 +100,10 @@ async def _join(call: Call, closer: Task) -> None:
             is_awaited = internals.is_awaited(caller, is_part_of_close)
             awaited_for = awaited_for + budgets.LOOK_EVERY if is_awaited else 0.0
             # A task with code of its own may be awaited only briefly, and must not go on too early.
-            if awaited_for > budgets.CIRCULAR_WAIT or (awaited_for and not _has_own_code(caller)):
+            only_closes = is_awaited and not stacks.component(stacks.of_task(caller))
+            if only_closes or awaited_for > budgets.CIRCULAR_WAIT:
                 return
-            pause = budgets.LOOK_EVERY if awaited_for else min(2 * pause, budgets.IDLE_LOOK_EVERY)
+            pause = budgets.LOOK_EVERY if is_awaited else min(2 * pause, budgets.IDLE_LOOK_EVERY)
             await wait_until([closer], now() + pause)
         return
     await wait_until([closer])

@@ -15,6 +15,7 @@ from livekit.agents.voice import agent_activity, agent_session, audio_recognitio
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import AudioRecognition
 
+from ...aio.deadline import Share
 from ...aio.waiting import wait_until
 from ...patching import Original, Patch, upstream_is_at_least
 from ...runtime import budgets
@@ -22,7 +23,7 @@ from ...session.call import Call, claim_of, current_claim
 from ...session.state import call_of
 from ...session.tasks import Role, note_cancelled, served_task
 from . import activities, tool_results
-from .releases import releasing
+from .releases import Watched, releasing
 from .resources import note_toolsets_in_use, watch_activity, watch_devices, watch_session
 from .steps import closing_here, note_close_span, upstream_step
 
@@ -77,7 +78,8 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
                 await self._pause_scheduling_task()
     if call.forced:
         activities.end_speech(self)
-    watch_devices(call)  # on_exit may have changed them, and upstream detaches them next
+    with call.guard("listing the session's devices"):
+        watch_devices(call)  # on_exit may have changed them, and upstream detaches them next
     return None
 
 
@@ -102,7 +104,8 @@ async def _recording_releases(
     with releasing(call, self):
         result = await original(self, *args, **kwargs)
     if call.closer is None:
-        call.resources.forget_holder(self)
+        for resource in call.part(Watched).held_by(self):
+            resource.stop_watching()
     return result
 
 
@@ -111,7 +114,7 @@ async def _wait_for_inactive(
 ) -> Any:
     if (call := _closing_around()) is None:
         return await original(self, *args, **kwargs)
-    with call.deadline.share(0.3):
+    with Share(call.deadline, 0.3):
         return await original(self, *args, **kwargs)
     if self._activity is not None:
         await activities.finish(call, self._activity)
@@ -121,16 +124,14 @@ async def _wait_for_inactive(
 async def _bounded(original: Original, *args: Any, **kwargs: Any) -> Any:
     if (call := _closing_around()) is None:
         return await original(*args, **kwargs)
-    with call.deadline.share():
+    with Share(call.deadline):
         return await original(*args, **kwargs)
     return None
 
 
-async def _drain_tools(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _note_tools(*_: Any, **__: Any) -> None:
     if call := _closing_around():  # upstream is about to cancel the cancellable ones
-        with call.guard("listing the tools"):
-            tool_results.note_running_tools(call)
-    return await _bounded(original, *args, **kwargs)
+        tool_results.note_running_tools(call)
 
 
 def _commit_user_turn(
@@ -155,18 +156,16 @@ async def _cancel_and_wait(*futures: Any, **options: Any) -> None:
     note_cancelled(futures)
     if claim is None or (call := claim.call).closer is None:
         return await _upstream_cancel_and_wait(*futures, **options)
-    with call.deadline.share():
+    with Share(call.deadline):
         return await _upstream_cancel_and_wait(*futures, **options)
     if current_claim() is None:  # the close has left this task to the application meanwhile
         await wait_until(futures)
-    with call.guard("giving up on cancelled tasks"):
-        for task in futures:
-            if isinstance(task, asyncio.Task) and not task.done():
-                if claim_of(task) is None:  # its creator wanted it ended, and now the close must
-                    call.tasks.adopt(task, Role.BACKGROUND, serves=served_task())
-                if not call.tasks.is_releasing(task):
-                    call.tasks.report_cut(task)
-                    call.tasks.cancel(task)
+    for task in futures:
+        if isinstance(task, asyncio.Task) and not task.done():
+            if claim_of(task) is None:  # its creator wanted it ended, and now the close must
+                call.tasks.adopt(task, Role.BACKGROUND, serves=served_task())
+            if not call.tasks.is_releasing(task):
+                call.tasks.cut(task)
 
 
 async def _close_session(original: Original, self: AgentActivity, *args: Any, **kw: Any) -> Any:
@@ -192,7 +191,8 @@ def plan(patch: Patch) -> None:
     patch.wrap(AgentActivity, "_close_session", _close_session)
     patch.wrap(AgentActivity, "_resume_scheduling_task", _resume_scheduling)
     patch.wrap(AgentTask, "_wait_for_inactive", _wait_for_inactive)
-    patch.wrap(tool_executor._ToolExecutor, "drain", _drain_tools)
+    patch.wrap(tool_executor._ToolExecutor, "drain", _bounded)
+    patch.before(tool_executor._ToolExecutor, "drain", _note_tools)
     private = "_" if upstream_is_at_least("1.6.5") else ""
     patch.wrap(AudioRecognition, f"{private}aclose", _bounded)
     patch.wrap(AudioRecognition, f"{private}commit_user_turn", _commit_user_turn)

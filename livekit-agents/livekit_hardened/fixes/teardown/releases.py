@@ -7,97 +7,186 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from livekit.agents import llm
 
-from ...aio.ledger import Release, Step
+from ...aio import waiting
+from ...aio.deadline import Share
+from ...aio.ledger import Step
 from ...aio.waiting import Task, wait_until
-from ...patching import Original, Slot, attached, upstream_is_at_least
+from ...patching import Original, attached, upstream_is_at_least
 from ...patching.objects import Wrapper, can_intercept, intercept
 from ...session.call import Call, current_claim
 from ...session.tasks import Role
 
+MAX_LEFT_OVER = 32  # a provider whose every close fails must not make a long call grow
 
-class _Owner(NamedTuple):
-    call: Call
-    step: Step
-    inline: bool
-    undo: list[Callable[[], None]]
+_Release = Callable[[], Awaitable[object]]
 
-
-class _Pass(NamedTuple):
-    """One go at releasing what a session or an activity shares."""
-
-    call: Call
-    holder: object
-    seen: set[Step]
-
-
-_owner = Slot[_Owner]("owner")
 _users = attached("users", lambda _: weakref.WeakSet[Call]())
-_pass: ContextVar[_Pass | None] = ContextVar("releasing", default=None)
+_releasing: ContextVar[tuple[Call, object, set[Step]] | None] = ContextVar("pass", default=None)
+"""The call and the holder whose resources are being released, and those met so far."""
+
+
+class Resource(Step):
+    """What `holder`, a session or an activity, releases by calling `method`. Others may use it too.
+
+    A call to that method counts as this holder's release only inside `releasing`.
+    """
+
+    def __init__(self, call: Call, name: str, holder: object, target: object, method: str) -> None:
+        super().__init__(call.ledger, name, target=target)
+        self.call, self.holder, self.method = call, holder, method
+        self.key = id(holder), id(target), method
+        self._undo: list[Callable[[], None]] = []
+
+    def watch(self, wrappers: dict[str, Wrapper]) -> None:
+        self.call.part(Watched).all[self.key] = self
+        self._undo = [intercept(self.target, name, wrapper) for name, wrapper in wrappers.items()]
+
+    def stop_watching(self) -> None:
+        if self._undo:
+            del self.call.part(Watched).all[self.key]
+        while self._undo:
+            self._undo.pop()()
+
+    def release_if_due(self, release: _Release | None = None) -> Task | None:
+        """Start an attempt in a task of its own, if this round has not made one."""
+        call = self.call
+        is_due = self.round < call.ledger.round and not self.running and self.pending
+        if not is_due or not (call.started or _was_opened_by(call, self.target)):
+            return None
+
+        async def attempt() -> None:
+            await (release or self._release)()
+
+        self.follow(task := waiting.start(attempt(), f"release {self.name}"))
+        call.tasks.adopt(task, Role.BACKGROUND)
+        return task
+
+    async def release_apart(self, release: _Release) -> None:
+        """In a way that the close can stop waiting for."""
+        if attempt := self.release_if_due(release):
+            with Share(self.call.deadline):
+                await wait_until([attempt])
+
+    async def _release(self) -> None:
+        """On the close's own initiative, perhaps after an attempt was cut short."""
+        # A task that an earlier attempt awaited and that ended badly would only raise again.
+        server = getattr(self.target, "_mcp_server", None)
+        for owner, field in ((self.target, "_metrics_task"), (server, "_client_task")):
+            if isinstance(task := getattr(owner, field, None), asyncio.Future) and task.done():
+                setattr(owner, field, asyncio.gather())
+        with releasing(self.call, self.holder):
+            if inspect.isawaitable(result := getattr(self.target, self.method)()):
+                await result
+
+
+class Owned(Resource):
+    """A stream or connection that only this call uses, whichever task closes it."""
+
+    def __init__(self, call: Call, name: str, target: object, *, inline: bool) -> None:
+        """With `inline`, it is closed in the task that asks: it may have entered scopes there."""
+        super().__init__(call, name, None, target, "aclose")
+        self._inline = inline
+        claim = current_claim() if inline else None
+        self.opener = asyncio.current_task() if claim else None
+        self._is_for_work = claim and claim.role in (Role.WORK, Role.TOOLSET, Role.NODE)
+
+    @property
+    def is_handed_on(self) -> bool:
+        """The application's code has returned and left it open, for another task to use."""
+        task = self.opener if self._is_for_work and not self.attempts else None
+        return task is not None and task.done() and not task.cancelled()
+
+    async def close(self, original: Original, _: object = None) -> None:
+        call = self.call
+        if not self._undo or self.task is asyncio.current_task():
+            await original()
+        elif call.closer and not self._inline:
+            await self.release_apart(original)
+        elif self.attempts and self.running:  # a plugin closing itself from its own task
+            await original()
+        elif not self.attempts or self.pending:  # else the close did it for a stuck task
+            try:
+                with self:
+                    await original()
+            except Exception:
+                if call.closer is None:
+                    raise
+            finally:
+                if not call.ledger.round:
+                    self.stop_watching()
+                    if self.pending:
+                        call.part(Watched).left_over.append(self)
+
+    async def begin_realtime_close(self, original: Original, _: object) -> asyncio.Future[Any]:
+        """Upstream expects the future of the rest of the close, even if we gave up on its start."""
+        rest: asyncio.Future[Any] = asyncio.gather()
+
+        async def release() -> None:
+            nonlocal rest
+            rest = await original()
+
+        await self.close(release)
+        return rest
+
+
+class Watched:
+    """A call's resources."""
+
+    def __init__(self) -> None:
+        self.all: dict[tuple[int, int, str], Resource] = {}
+        self.left_over = deque[Owned](maxlen=MAX_LEFT_OVER)
+        """Those that failed to close in mid-call, or before a restart."""
+
+    def owned(self) -> list[Owned]:
+        return [resource for resource in self.all.values() if isinstance(resource, Owned)]
+
+    def opened_by(self, task: Task) -> list[Owned]:
+        return [stream for stream in self.owned() if stream.opener is task]
+
+    def held_by(self, holder: object) -> list[Resource]:
+        return [resource for resource in self.all.values() if resource.holder is holder]
+
+    def forget_shared(self) -> None:
+        for resource in list(self.all.values()):
+            if resource.holder is not None:
+                resource.stop_watching()
+
+    __del__ = forget_shared  # a close that left something for a retry may never get one
 
 
 def watch_owned(call: Call, target: object, name: str, *, inline: bool) -> None:
-    """Watch a stream or connection that only this call uses, whichever task closes it.
-
-    With `inline`, it is closed in the task that asks: it may have entered scopes there.
-    """
-    owner = _owner.get(target)
-    if not can_intercept(target, "aclose") or (isinstance(owner, _Owner) and owner.call is call):
-        return
-    undo = owner.undo if isinstance(owner, _Owner) else [intercept(target, "aclose", _close_owned)]
-    if upstream_is_at_least("1.9.0") and isinstance(target, llm.RealtimeSession):
-        # It can then be released without its aclose().
-        undo.append(intercept(target, "_release_and_close", _release_realtime))
-    step = Step(call.ledger, name, functools.partial(_release, target), target=target)
-    _owner.set(target, _Owner(call, step, inline, undo))
-    claim = current_claim() if inline else None
-    for_work = claim is not None and claim.role in (Role.WORK, Role.TOOLSET, Role.NODE)
-    call.resources.own(step, asyncio.current_task() if claim else None, for_work=for_work)
+    stream = Owned(call, name, target, inline=inline)
+    if stream.key not in call.part(Watched).all and can_intercept(target, "aclose"):
+        wrappers: dict[str, Wrapper] = {"aclose": stream.close}
+        if upstream_is_at_least("1.9.0") and isinstance(target, llm.RealtimeSession):
+            wrappers["_release_and_close"] = stream.begin_realtime_close  # in place of aclose()
+        stream.watch(wrappers)
 
 
-def _stop_watching(target: object) -> None:
-    if owner := _owner.get(target):
-        _owner.clear(target)
-        for undo in owner.undo:
-            undo()
-
-
-def watch_shared(call: Call, holder: object, target: object, name: str, method: str) -> Step | None:
-    """Watch something that other sessions or agents may hold too, such as a toolset.
-
-    A call to `method` counts as this holder's release only inside `releasing`.
-    """
-
-    async def again() -> None:
-        with releasing(call, holder):
-            await _release(target, method)
-
-    step = call.resources.shared(holder, target, method)
-    if step is None and can_intercept(target, method):
-        step = Step(call.ledger, name, again, target=target)
-        call.resources.share(holder, method, step, intercept(target, method, _SHARED[method]))
-    return step
+def watch_shared(call: Call, holder: object, target: object, method: str) -> Resource | None:
+    resource = call.part(Watched).all.get((id(holder), id(target), method))
+    if resource is None and can_intercept(target, method):
+        name = f"{type(target).__name__}.{method}"
+        if isinstance(target, llm.Toolset):
+            name = f"toolset {target.id!r}"
+        resource = Resource(call, name, holder, target, method)
+        resource.watch({method: _SHARED[method]})
+    return resource
 
 
 def leave_to_application(call: Call, task: Task) -> None:
     """Give up a task, with the streams that it has open."""
-    for each in (*call.tasks.helpers_of(task), task):
-        call.tasks.disown(each)
-        for stream in call.resources.opened_by(each):
-            call.resources.forget(stream)
-            call.ledger.forget(stream)
-            _stop_watching(stream.target)
-
-
-def release_if_due(call: Call, step: Step, release: Release | None = None) -> Task | None:
-    """Start an attempt in a task of its own, if this round has not made one."""
-    is_due = step.due and (call.started or _was_opened_by(call, step.target))
-    return call.start_release(step, release) if is_due else None
+    for each in call.tasks.disown(task):
+        for stream in call.part(Watched).opened_by(each):
+            stream.forget()
+            stream.stop_watching()
 
 
 def _was_opened_by(call: Call, target: object) -> bool:
@@ -119,116 +208,56 @@ def users_of(toolset: object) -> weakref.WeakSet[Call]:
 @contextlib.contextmanager
 def releasing(call: Call, holder: object | None) -> Iterator[None]:
     """Count the releases in this block as those of `holder`, or with None as nobody's."""
-    outer = _pass.get()
-    _pass.set(None if holder is None else _Pass(call, holder, set()))
+    outer = _releasing.get()
+    _releasing.set(None if holder is None else (call, holder, set()))
     try:
         yield
     finally:
-        _pass.set(outer)
+        _releasing.set(outer)
 
 
-async def _release(target: object, method: str = "aclose") -> None:
-    """Release `target` on the close's own initiative, perhaps after an attempt was cut short."""
-    # A task that an earlier attempt awaited and that ended badly would only raise again.
-    server = getattr(target, "_mcp_server", None)
-    for owner, field in ((target, "_metrics_task"), (server, "_client_task")):
-        if isinstance(task := getattr(owner, field, None), asyncio.Future) and task.done():
-            setattr(owner, field, asyncio.gather())
-    if inspect.isawaitable(result := getattr(target, method)()):
-        await result
-
-
-async def _attempt_apart(call: Call, step: Step, release: Release) -> None:
-    with call.guard("releasing a resource"):
-        if attempt := release_if_due(call, step, release):
-            with call.deadline.share():
-                await wait_until([attempt])
-        return
-    if step.due:  # after a bug of ours
-        with contextlib.suppress(Exception), call.deadline.share(), step:
-            await release()
-
-
-async def _close_owned(original: Original, self: object) -> None:
-    owner = _owner.get(self)
-    if owner is None or owner.step.task is asyncio.current_task():
-        await original()
-        return
-    call, step, inline, _ = owner
-    if call.closer and not inline:
-        await _attempt_apart(call, step, original)
-    elif step.attempts and step.running:  # a plugin closing itself from its own task
-        await original()
-    elif not step.attempts or step.outcome != "ok":  # else the close did it for a stuck task
-        released = False
-        try:
-            with step:
-                await original()
-            released = True
-        except Exception:
-            if call.closer is None:
-                raise
-        finally:
-            if not call.ledger.close_has_begun:
-                _stop_watching(self)
-                call.resources.forget(step, retry_at_close=not released)
-
-
-async def _release_realtime(original: Original, self: object) -> asyncio.Future[Any]:
-    """Upstream expects the future of the rest of the close, even if we gave up on its start."""
-    rest: asyncio.Future[Any] = asyncio.gather()
-
-    async def release() -> None:
-        nonlocal rest
-        rest = await original()
-
-    await _close_owned(release, self)
-    return rest
-
-
-def _being_released(target: object, method: str) -> tuple[Call, Step] | None:
-    if (found := _pass.get()) is None:
+def _being_released(target: object, method: str) -> Resource | None:
+    if (found := _releasing.get()) is None:
         return None
     call, holder, seen = found
-    step = call.resources.shared(holder, target, method)
-    if step is None or call.tasks.is_releasing(asyncio.current_task(), target):
+    resource = call.part(Watched).all.get((id(holder), id(target), method))
+    if resource is None or call.tasks.is_releasing(asyncio.current_task(), target):
         return None
-    if call.ledger.close_has_begun and call.closer is None:  # a task that has outlived the close
+    if call.ledger.round and call.closer is None:  # a task that has outlived the close
         return None
-    if step in seen and step.release:
-        # Asked for twice in one pass, as when two toolsets share a third and count its users.
-        step = Step(call.ledger, step.name, step.release, target=target)
-    seen.add(step)
-    return call, step
+    if resource in seen:  # as when two toolsets share a third and count its users
+        resource = Resource(call, resource.name, holder, target, method)
+    seen.add(resource)
+    return resource
 
 
 async def _close_shared(method: str, original: Original, self: object) -> None:
-    if (found := _being_released(self, method)) is None:
+    if (resource := _being_released(self, method)) is None:
         await original()
         return
-    call, step = found
 
     async def release() -> None:
         await original()
         if isinstance(self, llm.Toolset):
-            users_of(self).discard(call)
+            users_of(self).discard(resource.call)
 
-    if call.closer:
-        await _attempt_apart(call, step, release)
+    if resource.call.closer:
+        await resource.release_apart(release)
     else:  # a handoff: only keep the record
-        with step:
+        with resource:
             await release()
 
 
 def _detach_shared(original: Original, self: object) -> None:
-    found = _being_released(self, "on_detached")
-    if found is None or asyncio.current_task() is not found[0].closer:
+    resource = _being_released(self, "on_detached")
+    if resource is None or asyncio.current_task() is not resource.call.closer:
         original()
         return
-    with contextlib.suppress(Exception), found[1]:
+    with contextlib.suppress(Exception), resource:
         original()
 
 
+# They hold no call, which a resource that outlives it would keep alive.
 _SHARED: dict[str, Wrapper] = {
     "aclose": functools.partial(_close_shared, "aclose"),
     "close": functools.partial(_close_shared, "close"),

@@ -9,11 +9,10 @@ from livekit.agents import AgentSession, llm
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.remote_session import SessionHost
 
-from ...aio.ledger import Step
 from ...aio.waiting import Task
 from ...patching import upstream_is_at_least
 from ...session.call import Call
-from .releases import users_of, watch_owned, watch_shared
+from .releases import Resource, Watched, users_of, watch_owned, watch_shared
 
 _IO = (("input", "audio"), ("input", "video"), ("output", "audio"), ("output", "transcription"))
 _ROOM_PARTS = (
@@ -22,11 +21,11 @@ _ROOM_PARTS = (
 )
 
 
-def watch_session(call: Call) -> list[Step]:
+def watch_session(call: Call) -> list[Resource]:
     """Watch what the session holds now. Returns what upstream's close releases directly."""
     session = call.session
     with call.guard("listing the session's resources"):
-        _watch_devices(call)
+        watch_devices(call)
         if room := session._room_io:
             _watch(call, session, [getattr(room, part) for part in _ROOM_PARTS])
         if host := _own_host(session):
@@ -38,15 +37,10 @@ def watch_session(call: Call) -> list[Step]:
 
 
 def watch_devices(call: Call) -> None:
-    with call.guard("listing the session's devices"):
-        _watch_devices(call)
-
-
-def _watch_devices(call: Call) -> None:
     _watch(call, call.session, _devices(call.session), "on_detached")
 
 
-def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
+def watch_activity(call: Call, activity: AgentActivity) -> list[Resource]:
     """Watch what the activity holds now. Returns its toolsets."""
     with call.guard("listing an agent's resources"):
         # A handoff passes these two on to the next activity, so they are the call's.
@@ -61,9 +55,9 @@ def watch_activity(call: Call, activity: AgentActivity) -> list[Step]:
     return []
 
 
-def parts_not_reached(call: Call) -> list[Step]:
+def parts_not_reached(call: Call) -> list[Resource]:
     """The host's transport, if the host's close did not get that far. A second one does nothing."""
-    steps = call.resources.shared_by(call.session)
+    steps = call.part(Watched).held_by(call.session)
     hosts = [
         s.target for s in steps if isinstance(s.target, SessionHost) and s.attempts and s.pending
     ]
@@ -113,15 +107,9 @@ def _own_host(session: AgentSession[Any]) -> SessionHost | None:
 
 
 def _watch(
-    call: Call, holder: object, targets: Iterable[Any], method: str = "aclose"
-) -> list[Step]:
-    steps = []
-    for target in targets:
-        if target is not None:
-            is_toolset = isinstance(target, llm.Toolset)
-            name = f"toolset {target.id!r}" if is_toolset else f"{type(target).__name__}.{method}"
-            steps.append(watch_shared(call, holder, target, name, method))
-    return [step for step in steps if step]
+    call: Call, holder: object, targets: Iterable[object], method: str = "aclose"
+) -> list[Resource]:
+    return [r for t in targets if t is not None and (r := watch_shared(call, holder, t, method))]
 
 
 def _toolsets(tools: Iterable[object]) -> list[llm.Toolset]:

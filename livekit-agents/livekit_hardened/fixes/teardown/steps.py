@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from opentelemetry import trace
 
+from ...aio.deadline import Share
 from ...aio.ledger import Step
 from ...session.call import Call
 from ...session.state import call_of
@@ -31,13 +32,13 @@ def closing_here(session: object) -> Call | None:
 
 
 @contextlib.contextmanager
-def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[Step]:
+def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[None]:
     """Run upstream's code as a step of the close, which goes on if that hangs or raises."""
     step = Step(call.ledger, name, container=True)
-    with contextlib.suppress(Exception), call.deadline.share(fraction, step.note_cut):
+    with contextlib.suppress(Exception), Share(call.deadline, fraction, step.note_cut):
         try:
             with step:
-                yield step
+                yield
         except asyncio.CancelledError as error:
             # Upstream awaits a hook's task directly, so cancelling the hook would end the close.
             if type(error) is not asyncio.CancelledError or call.abandoned:

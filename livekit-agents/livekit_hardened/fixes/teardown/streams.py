@@ -15,7 +15,7 @@ from livekit.agents import llm, stt, tts, vad
 from ...patching import Patch, Slot
 from ...session.call import Call, claim_of, current_claim
 from ...session.tasks import Claim, Role, served_task
-from .releases import watch_owned
+from .releases import Watched, watch_owned
 
 # Each kind of stream, with its fields for the provider and for the task that talks to it.
 _KINDS: tuple[tuple[type, str, str], ...] = (
@@ -37,7 +37,7 @@ _creator = Slot[Claim[Call]]("creator")
 
 def silence_streams(call: Call) -> None:
     """End the readers and metrics tasks of the streams that could not be closed."""
-    for step in call.resources.owned():
+    for step in call.part(Watched).owned():
         if isinstance(step.target, _STREAMS):
             step.target._event_ch.close()
 

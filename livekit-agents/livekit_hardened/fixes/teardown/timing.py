@@ -1,4 +1,4 @@
-"""The clocks of one close, or of one retry.
+"""The clocks of one close, or of one retry, and what happens when they run out.
 
 `finish` runs from the start. `drain` and `close` stand still while the application's work runs,
 so until `finish` nothing is given up on, cancelled or released under that work.
@@ -8,23 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from ...aio.waiting import Task
 from ...runtime import budgets, telemetry
 from ...session.api import teardown_budget
 from ...session.call import Call
+from ...session.tasks import Role
+from . import activities, resources, tool_results
 from .work import Work
-
-
-class Actions(NamedTuple):
-    force: Callable[[], None]
-    """`drain` or `finish` has run out."""
-    cancel_work: Callable[[], None]
-    """`finish` has run out."""
-    end_replies: Callable[[], None]
-    """Again and again after `force`, each time that there has been a moment to unwind."""
 
 
 class Timing:
@@ -37,12 +28,13 @@ class Timing:
         self._work: Work | None = None
         """Until `finish` has run out. A retry has none."""
         self._warned: set[Task] = set()
+        self._replies: list[Task] = []
         self.started = self._looked_at = self._loop.time()
         self.ends_at = math.inf
         self.slow = False
 
-    def start_drain(self, actions: Actions, *, drains: bool) -> None:
-        self._actions, self._drains = actions, drains
+    def start_drain(self, *, drains: bool) -> None:
+        self._drains = drains
         first = min(budgets.LOOK_EVERY, self.budget.drain)
         self._timer = self._loop.call_later(first, self._look)
         self._work = Work(self._call, drains=drains)
@@ -54,11 +46,10 @@ class Timing:
         self.ends_at = min(self.ends_at, self._end_of_close(now))
         self._call.deadline.set(self.ends_at - budgets.reaping_time(self.ends_at - now))
 
-    def stop(self) -> None:
+    def stop(self, _: object = None) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._work = None
-        self._warned.clear()
+        self._work, self._warned, self._replies = None, set(), []
 
     def _end_of_close(self, begins: float) -> float:
         return max(begins, min(begins + self.budget.close, self._call.limit)) + budgets.SLACK
@@ -94,8 +85,7 @@ class Timing:
             self._force(cancel_work=False)
         elif self._unwinding_left < budgets.TIMER_ERROR and not is_working:
             self._unwinding_left = budgets.UNWIND_AGAIN
-            with call.guard("ending the replies"):
-                self._actions.end_replies()
+            self._end_replies()
         if not self._is_draining and call.limit + budgets.SLACK < self.ends_at:
             self.start_close()
 
@@ -121,8 +111,10 @@ class Timing:
 
     def _warn(self, running: list[Task]) -> None:
         for task in running:
-            if task not in self._warned and (steps := self._call.tasks.report_running(task)):
+            if task not in self._warned and (steps := self._call.tasks.steps_of(task)):
                 self._warned.add(task)
+                for step in steps:
+                    step.note_wait()
                 telemetry.warn_of_slow_work(steps[-1], self._looked_at - self.started)
 
     def _finish_at(self) -> float:
@@ -136,20 +128,43 @@ class Timing:
         self._call.deadline.postpone(seconds)
 
     def _force(self, *, cancel_work: bool) -> None:
+        """Stop waiting for providers and devices. When `finish` has run out, for work too."""
         call, now, is_first = self._call, self._loop.time(), not self._call.forced
-        if self._is_draining:  # first of all, so that the waits are bounded even if the rest raises
-            call.deadline.set(now + self.budget.close + budgets.SLACK)
-        with call.guard("forcing the close"):
-            call.note_forced()
-            self.start_close()
-            if cancel_work:
-                # What it cancels gets all of `close`, however much of that was used before.
-                if (ends_at := self._end_of_close(min(now, self._finish_at()))) > self.ends_at:
-                    self._postpone(ends_at - self.ends_at)
-                self._work = None
-            left = self.ends_at - now
-            self._unwinding_left = min(left * budgets.UNWIND_SHARE, budgets.MAX_UNWIND)
-            if cancel_work:
-                self._actions.cancel_work()
-            if is_first:
-                self._actions.force()
+        self.start_close()  # first of all, so that the waits are bounded even if the rest raises
+        call.note_forced()
+        if cancel_work:
+            # What it cancels gets all of `close`, however much of that was used before.
+            if (ends_at := self._end_of_close(min(now, self._finish_at()))) > self.ends_at:
+                self._postpone(ends_at - self.ends_at)
+            self._work = None
+        self._unwinding_left = min((self.ends_at - now) * budgets.UNWIND_SHARE, budgets.MAX_UNWIND)
+
+        for step in call.ledger.running():
+            step.note_wait()
+        # These get a moment to unwind by themselves, and to write the interrupted transcript.
+        self._replies = call.tasks.alive(Role.RELAY, Role.TOOLSET, Role.NODE, Role.SPEECH)
+        for task in self._replies:
+            if not call.tasks.is_releasing(task):
+                call.tasks.report_cut(task)
+        if cancel_work:
+            self._cancel_work()
+        if is_first:
+            call.session._closing = True
+            for activity in call.open_activities():
+                activities.stop_waiting(activity)
+
+    def _cancel_work(self) -> None:
+        call = self._call
+        for tool in tool_results.note_running_tools(call):
+            tool.give_up()
+        call.tasks.cancel_once(call.tasks.alive(Role.WORK), report=True)
+        if not budgets.ends_with_drain(self.budget):  # else they may have only just begun
+            for task in resources.toolsets_closing(call):
+                call.tasks.cut(task)
+
+    def _end_replies(self) -> None:
+        """Again and again, each time that there has been a moment to unwind."""
+        replies, self._replies = self._replies, []
+        self._call.tasks.cancel_once(replies, report=True)
+        for activity in self._call.activities:
+            activities.end_speech(activity)
