@@ -98,7 +98,7 @@ test-all:
 	$(MAKE) $(ON_EVERY_RELEASE) test-room confirm-room UPSTREAM=1.8.10 PYTHON=3.13
 	EDITS=all $(MAKE) $(ON_EVERY_RELEASE) test-room test-seams test-package test-each-fix \
 		types UPSTREAM=1.9.0 PYTHON=3.13
-	$(MAKE) lint types test-plugins test-installs
+	$(MAKE) lint types test-plugins test-installs test-monitoring
 
 # Installs into new environments, so it needs the package index.
 test-installs: env
