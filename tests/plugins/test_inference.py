@@ -125,12 +125,13 @@ async def test_an_stt_that_drops_in_mid_utterance_loses_no_words():
 
 
 @regression
-async def test_a_tts_that_drops_in_mid_reply_is_replaced_for_the_next():
+async def test_a_tts_that_drops_in_mid_reply_is_replaced_at_once():
     async with InferenceCall(tool=False) as call:
         call.tts.primary.fault = "drop_in_reply"
         await call.start()
         await call.ask()
         await given(lambda: call.tts.primary.hits["drop_in_reply"], "the socket drops")
-        assert call.session.history.items[-1].interrupted
+        assert list(call.speaker.voices()) == ["primary", "backup"]
+        assert not call.session.history.items[-1].interrupted
         await call.ask()
         assert list(call.speaker.voices()) == ["backup"]

@@ -45,14 +45,13 @@ async def test_a_silent_server_is_replaced(tmp_path, fault):
 
 
 @pytest.mark.regression
-async def test_a_drop_in_mid_utterance_is_not_said_again(tmp_path):
+async def test_a_drop_in_mid_utterance_is_in_the_history_once(tmp_path):
     async with Call(tmp_path) as call:
         call.tts.primary.fault = "drop"
         await call.start()
         voices = await call.ask()
         await struck(call.tts.primary)
-        assert list(voices) == ["primary"]
-        assert [event.error.recoverable for event in call.errors] == [True]
+        assert (list(voices), call.errors) == (["primary", "backup"], [])
         assert await call.ask() == BACKUP
         await call.hang_up()
         assert call.transcript() == exchange() * 2

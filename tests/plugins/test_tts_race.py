@@ -59,11 +59,10 @@ async def test_with_a_delay_the_backup_does_not_wait_for_the_primarys_retries(pl
 
 @regression
 @pytest.mark.parametrize("plugin", ["cartesia", "elevenlabs"])
-async def test_a_drop_in_mid_reply_is_recorded_as_an_interruption(plugin):
+async def test_a_drop_in_mid_reply_is_made_good_by_the_backup(plugin):
     async with DefaultCall(plugin) as call:
         call.tts.primary.fault = "drop"
         await call.ask()
         await struck(call.tts.primary)
-        assert list(call.speaker.voices()) == ["primary"]
-        assert [event.error.recoverable for event in call.errors] == [True]
-        assert call.session.history.items[-1].interrupted
+        assert list(call.speaker.voices()) == ["primary", "backup"]
+        assert (call.errors, call.session.history.items[-1].interrupted) == ([], False)
