@@ -40,13 +40,14 @@ async def keep_asking(call):
 @pytest.mark.parametrize(
     ("session", "plan", "provider"),
     [
+        (session_of, PLAN, "stt"),
         (session_of, PLAN, "llm"),
         (session_of, PLAN, "tts"),
         (realtime_session, RECORDED, "realtime"),
     ],
 )
 async def test_a_lasting_outage_ends_in_an_apology_and_a_transfer(session, plan, provider):
-    result = await phone(plan=plan, session=session, max_dead_air=12).sweep_faults(
+    result = await phone(plan=plan, session=session, max_dead_air=15).sweep_faults(
         keep_asking, providers=provider, for_good=True, moments="caller speaks"
     )
     assert len(result) == 3
@@ -54,17 +55,6 @@ async def test_a_lasting_outage_ends_in_an_apology_and_a_transfer(session, plan,
         assert call.heard[-1] == APOLOGY
         assert (call.ending, call.transferred_to) == ("transferred", "tel:+15550100199")
         assert not {HOLD, APOLOGY} & set(messages(call))
-
-
-@pytest.mark.parametrize("how", ["fails", "stalls"])
-async def test_a_deaf_stt(how):
-    async with phone(timeout=6, allow=["unanswered"]) as call:
-        await call.say("Hello.")
-        call.break_at("caller speaks", "stt", how, for_good=True)
-        for _ in range(6):
-            if not call.ending:
-                await call.say("Hello?")
-    assert (call.heard[-1], call.ending) == (APOLOGY, "transferred")
 
 
 async def test_a_healthy_call_hears_nothing_of_it():

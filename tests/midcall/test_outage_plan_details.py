@@ -185,6 +185,41 @@ async def test_noise_on_a_line_whose_stt_works_ends_no_call(faults):
     assert "Sorry." in call.session.stt.heard
     assert (steps(call), call.closes, call.said_by("user")) == ([], [], [])
     assert not call_report(call.session).in_outage
+    assert call.named == [("stt", "stt")]  # as with no plan
+
+
+async def test_one_word_to_a_deaf_stt_is_enough(faults):
+    call = await planned(faults, plan=OutagePlan(apology=[fakes.speech("Sorry.")]))
+    faults.go_silent("stt.transcript")
+    await call.say("yes", wait=27)
+    assert (steps(call), call.close_reasons) == (["apology"], ["error"])
+    assert (call.named, call_report(call.session).unanswered_turns) == ([("stt", "stt")], 1)
+
+
+async def test_coughs_cost_one_test_of_the_stt_a_minute_and_raise_no_stall(faults):
+    call = await planned(faults, plan=OutagePlan(apology=[fakes.speech("Sorry.")]))
+    for _ in range(4):
+        await call.hum(0.5)
+        await settle(25)
+    assert list(call.session.stt.heard) == ["Sorry."] * 2
+    assert (steps(call), call.closes, call.stalls) == ([], [], [])
+    assert call_report(call.session).unanswered_turns == 0
+
+
+async def test_with_no_phrase_to_test_it_on_a_silent_stt_is_only_reported(faults):
+    call = await planned(faults, plan=OutagePlan())
+    for _ in range(12):
+        await call.hum(2)
+        await settle(5)
+    assert (call.named, call.closes) == ([("stt", "stt")], [])
+
+
+async def test_a_caller_who_is_heard_after_a_failed_test_keeps_the_call(faults):
+    call = await planned(faults)  # the fake STT finds no words in the fake voice
+    await call.hum(0.5)
+    await settle(15)
+    await call.say(wait=90)
+    assert (steps(call), call.closes, len(call.replies)) == (["hold"], [], 1)
 
 
 async def test_a_model_may_stay_silent_once_but_not_twice(faults):

@@ -42,7 +42,7 @@ def _follow(call: Call) -> None:
     if state_of(call.session).part(outage_plan.Planned).plan:
         following.responder = following.responder or Responder(call)
         following.responder.prepare()
-        following.responder.watch()
+        silence.start(call).review()
 
 
 def _on_agent_state(call: Call, event: AgentStateChangedEvent) -> None:

@@ -33,7 +33,7 @@ LONGEST_PHRASE = 30.0
 """Seconds. A longer one is cut."""
 _SAMPLE_RATE = 24000  # a room's, by default
 _ONCE = APIConnectOptions(max_retry=0)
-_PAUSE, _TRANSCRIPT_TAKES = 1.0, 3.0
+_TEST_LASTS, _PAUSE, _TRANSCRIPT_TAKES = 3.0, 1.0, 3.0
 
 
 class Phrases:
@@ -98,8 +98,12 @@ class Phrases:
             frames = [frame for frame in phrase or () if isinstance(frame, rtc.AudioFrame)]
         if not frames:
             raise EOFError
-        ends = itertools.accumulate(frame.duration for frame in frames)
-        return frames[: 1 + sum(end < LONGEST_PHRASE for end in ends)]
+        return _first(LONGEST_PHRASE, frames)
+
+
+def _first(seconds: float, frames: Sequence[rtc.AudioFrame]) -> Sequence[rtc.AudioFrame]:
+    ends = itertools.accumulate(frame.duration for frame in frames)
+    return frames[: 1 + sum(end < seconds for end in ends)]
 
 
 async def _synthesise(voice: tts.TTS[Any], text: str) -> list[rtc.AudioFrame]:
@@ -135,6 +139,7 @@ async def is_heard_by(ear: stt.STT[Any], phrase: Sequence[rtc.AudioFrame]) -> bo
                         return True
         return False
 
+    phrase = _first(_TEST_LASTS, phrase)
     longest = max(phrase, key=lambda frame: frame.duration)
     frames = [*phrase, *[silence_frame_like(longest)] * math.ceil(_PAUSE / longest.duration)]
     try:

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from livekit import rtc
 from livekit.agents import CloseReason
 
 from ...aio.waiting import Task, now, wait_until
@@ -28,6 +29,8 @@ from .phrases import Name, Phrases, is_heard_by
 from .second_try import SecondTry
 
 LOOK_EVERY = 0.25
+TEST_EVERY = 60.0
+"""An STT that has passed is not tried again this soon, for a mere cough."""
 BEAT = 0.5
 """Before the apology, so that it does not tread on the last words of either side."""
 CALLER_TAKES = 10.0
@@ -42,6 +45,7 @@ class Responder:
         self._call, self._session, self._record = call, call.session, call.part(Record)
         self._clock = silence.start(call)
         self._clock.on_owed = self.watch
+        self._clock.deafness.can_be_tested = self._can_test_stt
         self._context = contextvars.copy_context()  # the job's, and not a reply's
         self._phrases: Phrases | None = None
         self._task: Task | None = None
@@ -49,7 +53,8 @@ class Responder:
         self._held_at = -math.inf
         self._excused = 0.0
         """How much of the present silence was spent on a tool."""
-        self._stt_is_deaf = False
+        self._stt_passed_at = -math.inf
+        self._tested: Lost | None = None
 
     @property
     def plan(self) -> OutagePlan | None:
@@ -109,51 +114,57 @@ class Responder:
         quiet_since = now()
         while not self._is_ending:
             await asyncio.sleep(LOOK_EVERY)
-            if self._is_ending or (plan := self.plan) is None:
+            if (lost := self._clock.lost) and self.plan and not self._is_ending:
+                await self._look_into(lost)
+            if self._is_ending or not (plan := self.plan) or not self._clock.is_timing_a_wait:
                 return
-            lost = self._clock.lost
-            if (
-                lost
-                and lost.speech
-                and self._clock.is_running
-                and self.second_try.make(lost.speech)
-            ):
-                self._record.plan_steps.append("retry")
-            if not self._clock.is_timing_a_wait:
-                return
-            if not await self._is_proven(lost) or not (waited := self._clock.waited()):
-                quiet_since = now()
-                continue
-            has_tool = bool(causes.running_tools(self._call))
-            self._excused = waited if has_tool else min(self._excused, waited)
-            left = plan.give_up_after - (waited - self._excused)
-            # A caller who has waited, and has just spoken again, may be answered at once.
-            quiet = min(waited, now() - quiet_since)
-            has_waited_before = waited - quiet >= plan.hold_after
-            if left <= 0 and quiet >= min(BREATH, plan.give_up_after):
-                logger.error("the caller has had no answer for %.0f s; ending the call", waited)
-                self._record.in_outage = self._is_ending = True
-                self._session._close_soon(reason=CloseReason.ERROR)
-            elif left > BREATH and quiet >= min(
-                plan.hold_after, BREATH if has_waited_before else math.inf
-            ):
-                await self._hold(plan)
-
-    async def _is_proven(self, lost: Lost | None) -> bool:
-        """Sounds that got no words may be noise, so the STT is tried on one of our phrases."""
-        activity = self._session._activity
-        if not (lost and lost.culprit.cause == "stt" and activity and activity.stt):
-            self._stt_is_deaf = False
-            return True
-        if not self._stt_is_deaf:
-            phrase = next(iter(self._phrases.audio.values()), None) if self._phrases else None
-            if phrase is None:
-                self._stt_is_deaf = lost.culprit.error is not None
+            if waited := self._clock.waited():
+                await self._respond(plan, waited, quiet=min(waited, now() - quiet_since))
             else:
-                self._stt_is_deaf = not await is_heard_by(activity.stt, phrase)
-            if not self._stt_is_deaf:
-                self._clock.take_for_noise()
-        return self._stt_is_deaf
+                quiet_since = now()
+
+    async def _look_into(self, lost: Lost) -> None:
+        if lost.speech and self._clock.is_running and self.second_try.make(lost.speech):
+            self._record.plan_steps.append("retry")
+        if lost.culprit.cause != "stt" or self._clock.deafness.is_proven or lost is self._tested:
+            return
+        self._tested = lost
+        is_deaf = await self._stt_is_deaf(lost)
+        if self._clock.lost and self._clock.lost.culprit.cause == "stt":
+            self._clock.note_stt_test(is_deaf=is_deaf)
+            self._tested = self._clock.lost
+
+    async def _respond(self, plan: OutagePlan, waited: float, *, quiet: float) -> None:
+        """`quiet` is the part of the wait since either side last made a sound."""
+        has_tool = bool(causes.running_tools(self._call))
+        self._excused = waited if has_tool else min(self._excused, waited)
+        left = plan.give_up_after - (waited - self._excused)
+        # A caller who has waited, and has just spoken again, may yet be answered at once.
+        has_waited_before = waited - quiet >= plan.hold_after
+        is_hold_due = quiet >= plan.hold_after or (has_waited_before and quiet >= BREATH)
+        if left <= 0 and quiet >= min(BREATH, plan.give_up_after):
+            logger.error("the caller has had no answer for %.0f s; ending the call", waited)
+            self._record.in_outage = self._is_ending = True
+            self._session._closing_task = None  # upstream keeps that of an earlier call
+            self._session._close_soon(reason=CloseReason.ERROR)
+        elif is_hold_due and left > BREATH:
+            await self._hold(plan)
+
+    def _test_phrase(self) -> Sequence[rtc.AudioFrame] | None:
+        return next(iter(self._phrases.audio.values()), None) if self._phrases else None
+
+    def _can_test_stt(self) -> bool:
+        is_rested = now() >= self._stt_passed_at + TEST_EVERY
+        return is_rested and self.plan is not None and self._test_phrase() is not None
+
+    async def _stt_is_deaf(self, lost: Lost) -> bool:
+        """Sounds that got no words may be noise, so the STT is tried on one of our phrases."""
+        activity, phrase = self._session._activity, self._test_phrase()
+        if not (phrase and activity and activity.stt):
+            return lost.culprit.error is not None
+        if is_heard := await is_heard_by(activity.stt, phrase):
+            self._stt_passed_at = now()
+        return not is_heard
 
     async def _hold(self, plan: OutagePlan) -> None:
         if plan.hold is not None and now() >= self._held_at + plan.hold_every:

@@ -64,7 +64,9 @@ def _suspects(session: AgentSession[Any], handoffs: Sequence[Task]) -> Iterator[
 
 def running_tools(call: Call) -> list[Task]:
     """Without those that wait for an `AgentTask`, whose conversation may be the one that fails."""
-    waiting = {task for activity in call.activities for task in activity._drain_blocked_tasks}
+    waiting, parent = set[Task](), call.session._agent
+    while isinstance(parent, agent.AgentTask) and (parent := parent._old_agent):
+        waiting.update(parent._activity._drain_blocked_tasks if parent._activity else ())
     return [t for t in call.tasks.alive(Role.WORK) if _tool_call(t) and t not in waiting]
 
 

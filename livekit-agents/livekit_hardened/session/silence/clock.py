@@ -209,11 +209,16 @@ class Clock:
             self.lost = None
             self.review()
 
-    def take_for_noise(self) -> None:
-        """The STT has been shown to work, so the sounds that it ignored had no words."""
-        if self.lost and self.lost.culprit.cause == "stt":
+    def note_stt_test(self, *, is_deaf: bool) -> None:
+        """One that passes may still be deaf on the session's connection, so a stall stays due."""
+        if (tries := self.deafness.tries) and is_deaf:
+            tries.is_proven = True
+            self._suspect_the_stt(tries)
+        elif self.lost:
             self.lost.is_certain = False
-            self.stt_answered()
+            self._note_outage()
+            if not (tries and tries.are_suspect):
+                self.forget_noise()
 
     def forget_noise(self) -> None:
         """The call has moved on from a sound that got no words."""
@@ -237,12 +242,14 @@ class Clock:
 
     def _suspect_the_stt(self, tries: Tries) -> None:
         activity = self.session._activity
-        assert activity is not None and activity.stt is not None
+        if self._closed or activity is None or activity.stt is None:
+            return
         if tries.are_telling:
             self._count_unanswered(tries.count - tries.reported)
             tries.reported = tries.count
-        self._stop()
-        self._wait.earlier = max(self._wait.earlier, self._loop.time() - tries.quiet_since)
+        now = self._loop.time()
+        self._wait.earlier += max(0.0, now - tries.quiet_since - self._silence(now))
+        self._cancel_timer()
         self.lose(
             Lost(Culprit("stt", activity.stt.label, None, tries.error), None, tries.are_telling)
         )
@@ -310,6 +317,9 @@ class Clock:
 
     def _stop(self) -> None:
         self._since = None
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None

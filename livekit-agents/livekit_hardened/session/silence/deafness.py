@@ -38,6 +38,7 @@ class Tries:
     reported: int = 0
     """Those that have been counted as unanswered turns."""
     error: str | None = None
+    is_proven: bool = False
 
     @property
     def are_suspect(self) -> bool:
@@ -45,23 +46,29 @@ class Tries:
 
     @property
     def are_telling(self) -> bool:
-        return self.sentences > 1 or self.count >= TRIES or self.error is not None
+        return self.is_proven or self.sentences > 1 or self.count >= TRIES or bool(self.error)
 
 
 class Deafness:
     def __init__(self, session: AgentSession[Any], suspect: Callable[[Tries], object]) -> None:
+        self.can_be_tested: Callable[[], bool] = lambda: False
+        """Someone will try the STT on known words, so even a cough is worth suspecting."""
         self._session, self._suspect = session, suspect
         self._loop = asyncio.get_running_loop()
         self._began = self._heard_at = self._failed_at = -math.inf
         self._error: str | None = None
         self._longest = 0.0
-        self._tries: Tries | None = None
+        self.tries: Tries | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def error(self) -> str | None:
         """The type of the STT's latest error, if that may have cost the latest sound."""
         return self._error if self._failed_at > self._began - TRANSCRIPT_TAKES else None
+
+    @property
+    def is_proven(self) -> bool:
+        return self.tries is not None and self.tries.is_proven
 
     def note_error(self, error: Exception) -> None:
         self._error, self._failed_at = type(error).__name__, self._loop.time()
@@ -73,11 +80,11 @@ class Deafness:
         if self._heard_at >= self._began - TRANSCRIPT_LEAD:
             return
         now = self._loop.time()
-        if self._tries is None or self._began > self._tries.latest + PATIENCE:
-            self._tries = Tries(now, now)
+        if self.tries is None or self._began > self.tries.latest + PATIENCE:
+            self.tries = Tries(now, now)
         else:
-            self._tries.quiet_since += now - self._began
-            self._tries.latest = now
+            self.tries.quiet_since += now - self._began
+            self.tries.latest = now
         self._longest = max(self._longest, now - self._began)
         if self._timer is None:
             self._timer = self._loop.call_later(TRANSCRIPT_TAKES, self._judge, self._began)
@@ -86,20 +93,20 @@ class Deafness:
         """The STT has answered, or the call has ended."""
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._tries = self._error = None
+        self._timer = self.tries = self._error = None
         self._heard_at, self._longest = self._loop.time(), 0.0
 
     def _judge(self, began: float) -> None:
-        tries, is_sentence = self._tries, self._longest >= SENTENCE
+        tries, is_sentence = self.tries, self._longest >= SENTENCE
         self._timer, self._longest = None, 0.0
         with guard("looking for a deaf STT"):
             if tries is None or not self._deserves_words(began):
-                self._tries = None
+                self.tries = None
                 return
             tries.count += 1
             tries.sentences += is_sentence
             tries.error = self.error or tries.error
-            if tries.are_suspect:
+            if tries.are_suspect or self.can_be_tested():
                 self._suspect(tries)
 
     def _deserves_words(self, began: float) -> bool:
