@@ -7,6 +7,7 @@ avatar                 the identity that is sent the agent's audio
 waits_for_participant  the entrypoint does so before it starts the session
 ends_with_session      the `close` handler ends the job
 stuck                  the provider, `llm` or `tts`, that hangs after the cue `break_provider`
+outage_plan            arguments for `OutagePlan`
 billing_takes          seconds, in the shutdown callback
 bad_callback           an earlier shutdown callback raises
 race                   the name of a function in races.py
@@ -30,7 +31,13 @@ from livekit.agents import (
 )
 from livekit.agents.voice.avatar import DataStreamAudioOutput
 
-from livekit_hardened import TeardownBudget, close_report, set_teardown_budget
+from livekit_hardened import (
+    OutagePlan,
+    TeardownBudget,
+    close_report,
+    set_outage_plan,
+    set_teardown_budget,
+)
 from room import races
 from room.harness import LocalServer, job_plan, note, note_turns
 from room.providers import session_options
@@ -141,6 +148,8 @@ async def entrypoint(context):
     session = AgentSession(**session_options(plan.get("replies", ())))
     if budget := plan.get("budget"):
         set_teardown_budget(session, TeardownBudget(*budget))
+    if outage_plan := plan.get("outage_plan"):
+        set_outage_plan(session, OutagePlan(**outage_plan))
     if race := plan.get("race"):
         getattr(races, race)(room)
     note("pid", os.getpid())
