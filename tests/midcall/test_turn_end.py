@@ -8,7 +8,8 @@ from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
 from midcall.line import Line
-from support import settle
+from midcall.turns import tool
+from support import now, settle
 
 regression = pytest.mark.regression
 INTERIM, FINAL = "interim_transcript", "final_transcript"
@@ -65,24 +66,117 @@ async def test_final_words_with_no_end_of_speech(faults, options):
 @regression
 @pytest.mark.parametrize("after", [6.1, 6.7, 12])
 @pytest.mark.parametrize(
-    ("interim", "late", "more"),
+    ("interim", "late", "is_news"),
     [
-        ("book a table", ["Book a table."], []),
-        ("book a table", ["Book a", "table."], []),
-        ("twenty five", ["25."], []),
-        ("i'm gonna pay", ["I'm going to pay."], []),
-        ("book a tay", ["Book a table for two."], ["for two."]),
-        ("我要订位", ["我要订位。"], []),
+        ("book a table", "Book a table.", False),
+        ("我要订位", "我要订位。", False),
+        ("pay fifteen", "Pay fifty.", True),
+        ("pay sixty", "Pay six.", True),
+        ("pay 150", "Pay 1.50.", True),
+        ("yes", "Yes, but not today.", True),
     ],
 )
-async def test_a_late_transcript_does_not_repeat_the_turn(faults, after, interim, late, more):
+async def test_a_late_transcript_counts_only_if_it_differs(faults, after, interim, late, is_news):
     line = await stuck(faults, interim)
     await settle(after)
-    for kind, words in [(INTERIM, late[0]), *((FINAL, words) for words in late)]:
-        line.send(kind, words)
+    line.send(INTERIM, late)
+    line.send(FINAL, late)
     await settle(20)
     await line.end()
-    assert " ".join(line.said_by("user")) == " ".join([interim, *more])
+    said = line.said_by("user")
+    assert said in ([[interim, late], [late]] if is_news else [[interim]])
+
+
+class Till(Agent):
+    """Its model pays what the caller last said, and tries again if that fails."""
+
+    asks_first = False
+
+    def __init__(self, faults):
+        model, self.paid, self._words = fakes.LLM(faults), [], ""
+        model._answer = self._answer
+        super().__init__(instructions="", llm=model, tools=[tool("pay", self._pay)])
+
+    async def _answer(self, chat_ctx, _):
+        if self.asks_first:
+            self.asks_first = False
+            return ["Shall I pay?"]
+        self._words = [m.text_content for m in chat_ctx.messages() if m.role == "user"][-1]
+        last, *earlier = reversed(chat_ctx.items)
+        failed_once = getattr(last, "is_error", False) and earlier[1].type == "message"
+        return [fakes.ToolCall("pay") if last.type == "message" or failed_once else "Well."]
+
+    async def _pay(self):
+        self.paid.append(self._words.lower().strip("."))
+        return "paid"
+
+
+@pytest.mark.parametrize("after", [6.05, 8, 14, 40])
+@pytest.mark.parametrize("late", ["Pay fifteen.", "Pay fifty.", "Pay fifteen tomorrow.", "", None])
+@pytest.mark.parametrize("handling", [{}, BY_STT])
+async def test_a_tool_runs_once_and_only_on_the_stts_own_words(faults, after, late, handling):
+    faults.delay("llm.request", 0.3)
+    till = Till(faults)
+    line = await stuck(faults, "pay fifteen", agent=till, turn_handling=handling)
+    await settle(after + bool(handling))
+    assert till.paid == []
+    if late is not None:
+        line.send(FINAL, late)
+        line.send("end_of_speech")
+    await settle(30)
+    assert till.paid == ([late.lower().strip(".")] if late else [])
+    await line.end()
+
+
+@pytest.mark.parametrize("pause", [8, 20])
+@pytest.mark.parametrize("is_heard", [False, True])
+async def test_half_a_sentence_sets_off_no_tool(faults, pause, is_heard):
+    till = Till(faults)
+    line = await stuck(faults, "yes", agent=till, turn_handling=BY_STT)
+    line.send(FINAL, "Yes.")
+    await settle(pause)
+    if is_heard:
+        await speak_unheard(line.session)
+    line.send(FINAL, "But only half.")
+    line.send("end_of_speech")
+    await settle(30)
+    assert [words.endswith("but only half") for words in till.paid] == [True]
+    await line.end()
+
+
+@regression
+@pytest.mark.parametrize("late", ["Yes.", "Yes please."])
+async def test_late_words_do_not_answer_what_the_agent_has_asked_since(faults, late):
+    till = Till(faults)
+    till.asks_first = True
+    line = await stuck(faults, "yes", agent=till)
+    await settle(10)
+    line.send(FINAL, late)
+    await settle(3)
+    assert (line.replies[0], till.paid) == ("Shall I pay?", [])
+    await line.say("go ahead")
+    assert till.paid == ["go ahead"]
+    await line.end()
+
+
+async def test_a_late_end_of_speech_lets_the_tool_run(faults):
+    till = Till(faults)
+    line = await stuck(faults, "yes", agent=till, turn_handling=BY_STT)
+    line.send(FINAL, "Yes.")
+    await settle(9)
+    line.send("end_of_speech")
+    await settle(30)
+    assert (till.paid, line.said_by("user")) == (["yes"], ["Yes."])
+    await line.end()
+
+
+async def test_a_tool_that_waits_for_the_stt_does_not_hold_up_the_close(faults):
+    till = Till(faults)
+    line = await stuck(faults, agent=till)
+    await settle(7)
+    began = now()
+    await line.end()
+    assert (now(), till.paid) == (began, [])
 
 
 @regression
@@ -145,6 +239,20 @@ class Masking(Agent):
                 yield event
 
 
+class Acting(Agent):
+    async def on_user_turn_completed(self, turn_ctx, new_message):
+        """It could pay, or mask only the digits that a final transcript has."""
+
+
+class Routing(Agent):
+    def llm_node(self, *args):
+        return super().llm_node(*args)
+
+
+class Graph(fakes.LLM):
+    """It could run tools of its own."""
+
+
 class Filter(stt.STT):
     def __init__(self, inner):
         super().__init__(capabilities=inner.capabilities)
@@ -154,13 +262,19 @@ class Filter(stt.STT):
         raise NotImplementedError
 
 
-@pytest.mark.parametrize("how", ["node", "wrapper", "provider", "manual"])
+@pytest.mark.parametrize(
+    "how", ["node", "wrapper", "provider", "manual", "hook", "llm_node", "graph", "realtime"]
+)
 @pytest.mark.parametrize("handling", [{}, BY_STT])
-async def test_words_that_may_be_held_back_on_purpose_start_no_turn(faults, how, handling):
+async def test_words_that_may_be_held_back_or_acted_on_start_no_turn(faults, how, handling):
     provider, options = ScriptedSTT(faults), {"turn_handling": handling}
     provider.redact = ["pci"] if how == "provider" else []
     options |= {
         "node": {"agent": Masking(instructions="")},
+        "hook": {"agent": Acting(instructions="")},
+        "llm_node": {"agent": Routing(instructions="")},
+        "graph": {"llm": Graph(faults)},
+        "realtime": {"llm": fakes.RealtimeModel(faults)},
         "wrapper": {"stt": Filter(provider)},
         "manual": {"turn_handling": {"turn_detection": "manual"}},
     }.get(how, {})
@@ -188,17 +302,6 @@ async def test_words_that_are_taken_back_or_overtaken_start_no_turn(faults, mean
     meanwhile(line)
     await settle(60)
     assert line.said_by("user") == []
-    await line.end()
-
-
-@pytest.mark.parametrize("model_decides", [pytest.param(False, marks=regression), True])
-async def test_with_a_realtime_model_only_if_the_session_takes_turns(faults, model_decides):
-    model = fakes.RealtimeModel(faults)
-    model.capabilities.turn_detection = model_decides
-    model.capabilities.user_transcription = False
-    line = await stuck(faults, llm=model)
-    await settle(10)
-    assert len(line.replies) == (0 if model_decides else 1)
     await line.end()
 
 

@@ -1,9 +1,10 @@
-"""Whether a final transcript, or an end of speech, may be missing on purpose."""
+"""Where the application, or its STT, may hold words back or act on them."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from livekit import rtc
 from livekit.agents import Agent, stt
 from livekit.agents.voice.agent_activity import AgentActivity
 
@@ -21,10 +22,19 @@ def providers_of(provider: stt.STT[Any] | None) -> list[stt.STT[Any]]:
     return found
 
 
+def overrides(agent: Agent, hook: str) -> bool:
+    method = getattr(getattr(agent, hook), "__func__", None)
+    return method is not getattr(Agent, hook) or method.__module__ != Agent.__module__
+
+
+def application_handles(emitter: rtc.EventEmitter[Any], event: str) -> bool:
+    modules = (str(getattr(each, "__module__", "")) for each in emitter._events.get(event, ()))
+    return not all(module.startswith(("livekit.agents.", "livekit.plugins.")) for module in modules)
+
+
 def may_filter(activity: AgentActivity) -> bool:
     """A mask or a gate often deals only with final transcripts."""
-    node = getattr(activity.agent.stt_node, "__func__", None)
-    if node is not Agent.stt_node or node.__module__ != Agent.__module__:
+    if overrides(activity.agent, "stt_node"):
         return True
     return any(_is_altered(each) or _masks(each) for each in providers_of(activity.stt))
 
