@@ -11,6 +11,7 @@ from midcall.line import Line
 from support import now, settle
 
 regression = pytest.mark.regression
+NO_WORDS = "[sound without words]"
 
 
 class Patient(Agent):
@@ -22,12 +23,21 @@ class Patient(Agent):
         self.exceeded.append((round(ev.duration), ev.transcript))
 
 
-async def start(faults, monkeypatch, **handling):
+class Masking(Patient):
+    async def stt_node(self, audio, model_settings):
+        async for event in Agent.default.stt_node(self, audio, model_settings):
+            if not event.alternatives:
+                yield event
+
+
+async def start(faults, monkeypatch, *, agent=Patient, interim_results=True, **handling):
     clock = asyncio.get_running_loop().time
     origin = time.time() - clock()
     monkeypatch.setattr(time, "time", lambda: origin + clock())
     handling = {"user_turn_limit": {"max_duration": 5}} | handling
-    line = await Line(faults, stt=ScriptedSTT(faults), turn_handling=handling).start(Patient())
+    provider = ScriptedSTT(faults)
+    provider.capabilities.interim_results = interim_results
+    line = await Line(faults, stt=provider, turn_handling=handling).start(agent())
     return line, line.session.stt.send, line.session.current_agent.exceeded
 
 
@@ -38,17 +48,37 @@ async def test_hold_music_exceeds_the_limit_once(faults, monkeypatch, bar):
     for _ in range(36 // bar):
         await speak_unheard(line.session, bar)
         await settle(0.2)
-    assert exceeded == [(5, "")]
+    assert exceeded == [(5, NO_WORDS)]
     await line.end()
 
 
 @regression
-async def test_interim_words_put_it_off_and_are_not_passed_on(faults, monkeypatch):
+@pytest.mark.parametrize("kind", ["interim_transcript", "final_transcript"])
+async def test_words_put_it_off_and_are_not_passed_on_unmasked(faults, monkeypatch, kind):
     line, send, exceeded = await start(faults, monkeypatch)
     make_sound(line.session)
-    send("interim_transcript", "4111 1111")
+    await settle(3)
+    send(kind, "4111 1111")
     await settle(36)
-    assert exceeded == [(10, "")]
+    assert exceeded == [(8, NO_WORDS)]
+    await line.end()
+
+
+@regression
+async def test_hold_music_takes_longer_to_tell_with_no_interim_words(faults, monkeypatch):
+    line, _, exceeded = await start(faults, monkeypatch, interim_results=False)
+    await speak_unheard(line.session, 36)
+    assert exceeded == [(30, NO_WORDS)]
+    await line.end()
+
+
+async def test_a_caller_whose_words_are_masked_is_not_cut_in_on(faults, monkeypatch):
+    line, send, exceeded = await start(faults, monkeypatch, agent=Masking)
+    make_sound(line.session)
+    for _ in range(20):
+        await settle(2)
+        send("final_transcript", "4111")
+    assert exceeded == []
     await line.end()
 
 
@@ -62,18 +92,21 @@ async def test_the_time_counts_from_the_end_of_the_agents_speech(faults, monkeyp
     await settle(4.5)
     assert exceeded == []
     await settle(1)
-    assert exceeded == [(5, "")]
+    assert exceeded == [(5, NO_WORDS)]
     await line.end()
 
 
-async def test_a_long_talker_exceeds_it_on_a_final_transcript(faults, monkeypatch):
-    line, send, exceeded = await start(faults, monkeypatch)
+@pytest.mark.parametrize("interims", [False, True])
+async def test_a_long_talker_exceeds_it_on_a_final_transcript(faults, monkeypatch, interims):
+    line, send, exceeded = await start(faults, monkeypatch, interim_results=interims)
     make_sound(line.session)
-    send("interim_transcript", "and then")
-    await settle(7)
+    for _ in range(10):
+        await settle(2)
+        if interims:
+            send("interim_transcript", "and then")
     send("final_transcript", "And then.")
-    await settle(20)
-    assert exceeded == [(7, "And then.")]
+    await settle(40)
+    assert exceeded == [(20, "And then.")]
     await line.end()
 
 

@@ -12,6 +12,7 @@ from livekit_hardened.confirm.support import settle
 async def test_the_agent_cuts_in_on_hold_music(faults):
     limit = {"user_turn_limit": {"max_duration": 5}}
     session = fakes.offline_session(faults, ["Still there?"], turn_handling=limit)
+    session.stt.capabilities.interim_results = True
     await session.start(Agent(instructions=""))
     make_sound(session)
     await settle(7)

@@ -1,7 +1,8 @@
 """Defect: `user_turn_limit.max_duration` is checked only on a final transcript, so hold music or
 noise that gives none holds the turn for ever.
 
-Guarantee: it fires once for each stretch of sound that outlasts it.
+Guarantee: it fires once for each stretch of sound that outlasts it and has no words. Words that
+the application may be holding back are left alone.
 Affects: every supported release.
 """
 
@@ -11,7 +12,7 @@ import asyncio
 import math
 from typing import Any
 
-from livekit.agents import UserStateChangedEvent
+from livekit.agents import UserInputTranscribedEvent, UserStateChangedEvent
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.events import AgentStateChangedEvent, UserTurnExceededEvent
 
@@ -20,16 +21,19 @@ from ..patching import Patch
 from ..runtime.logs import guard
 from ..session import lifecycle
 from ..session.call import Call
+from ..session.filters import may_filter, providers_of
 from ..session.state import call_of
 
 GAP = 1.5
 """A shorter silence does not end a stretch."""
-WORDS_DUE = 5.0
-"""How long it waits where the sound may be words. Upstream fires on their final transcript."""
+INTERIM_DUE, FINAL_DUE = 5.0, 30.0
+"""Sound that gives no words for so long is no talker, for whom upstream fires on a transcript."""
+NO_WORDS = "[sound without words]"
+"""On stock a transcript is never empty. The turn's earlier words may not have been masked yet."""
 
 
 class _Sound:
-    began_at = 0.0
+    began_at = words_at = -math.inf
     ended_at = -math.inf
     has_fired = False
     timer: asyncio.TimerHandle | None = None
@@ -62,6 +66,20 @@ def _note_agent(call: Call, event: AgentStateChangedEvent) -> None:
         _look(call)
 
 
+def _note_words(call: Call, event: UserInputTranscribedEvent) -> None:
+    if event.transcript and _limit(call) is not None:
+        call.part(_Sound).words_at = now()
+
+
+def _words_due(activity: AgentActivity) -> float:
+    # OpenAI's interim words come only once the caller has stopped.
+    is_prompt = all(
+        each.capabilities.interim_results and ".openai." not in each.label
+        for each in providers_of(activity.stt)
+    )
+    return INTERIM_DUE if is_prompt else FINAL_DUE
+
+
 def _look(call: Call) -> None:
     with guard("limiting a turn"):
         _stop_timer(call)
@@ -74,19 +92,18 @@ def _look(call: Call) -> None:
         is_one_sided = session.user_state == "speaking" and session.agent_state != "speaking"
         if not (is_one_sided and session.input.audio_enabled) or session._user_turn_claims:
             return
-        has_words = recognition._audio_transcript or recognition._audio_interim_transcript
-        hears_later = activity.stt is not None and not activity.stt.capabilities.streaming
-        due = sound.began_at + limit + (WORDS_DUE if has_words or hears_later else 0)
+        wordless_since = max(sound.began_at, sound.words_at)
+        due = max(sound.began_at + limit, wordless_since + _words_due(activity))
         if now() < due - 1e-3:
             sound.timer = asyncio.get_running_loop().call_at(due, _look, call)
-            return
-        event = UserTurnExceededEvent(
-            transcript=recognition._audio_transcript,  # interim words may not have been masked
-            accumulated_transcript=recognition._turn_tracker.transcript,
-            accumulated_word_count=recognition._turn_tracker.words,
-            duration=now() - sound.began_at,
-        )
-        activity.on_user_turn_exceeded(event)
+        elif not may_filter(activity):
+            event = UserTurnExceededEvent(
+                transcript=NO_WORDS,
+                accumulated_transcript=NO_WORDS,
+                accumulated_word_count=0,
+                duration=now() - sound.began_at,
+            )
+            activity.on_user_turn_exceeded(event)
 
 
 def _note_fired(self: AgentActivity, *_: Any, **__: Any) -> None:
@@ -97,5 +114,6 @@ def _note_fired(self: AgentActivity, *_: Any, **__: Any) -> None:
 def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "user_state_changed", _note_caller)
     lifecycle.on_event(patch, "agent_state_changed", _note_agent)
+    lifecycle.on_event(patch, "user_input_transcribed", _note_words)
     lifecycle.on_close(patch, _stop_timer)
     patch.before(AgentActivity, "on_user_turn_exceeded", _note_fired)
