@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 from livekit.agents import Agent, APIError, llm, utils
@@ -56,13 +57,16 @@ class Session(RealtimeSession):
             yield item
         await settle(0.1 if fails else 0.11)
         if fails:
+            cause = APIError("failed", body=self.realtime_model.error_body)
             error = llm.RealtimeModelError(
-                timestamp=time.time(), label="model", error=APIError("failed"), recoverable=True
+                timestamp=time.time(), label="model", error=cause, recoverable=True
             )
             self.emit("error", error)
 
 
 class Model(fakes.RealtimeModel):
+    error_body = None
+
     def __init__(self, faults, *outcomes):
         super().__init__(faults)
         self.outcomes, self.requests = iter(outcomes), []
@@ -80,6 +84,7 @@ async def start(faults, *outcomes, result="paid", **options):
     model = Model(faults, *outcomes)
     line = Line(faults, **{"llm": model, "stt": None} | options)
     line.payments = 0
+    line.session._events["error"].clear()  # the rig's handler would count as the application's
     return await line.start(Agent(instructions="", tools=[tool("pay", pay)])), model
 
 
@@ -207,12 +212,42 @@ async def test_a_node_whose_reads_time_out_still_gets_the_whole_reply(faults):
     await line.end()
 
 
-async def test_the_applications_own_retry_is_not_doubled(faults):
-    line, _ = await start(faults, "fails")
-    line.session.on("error", lambda _: line.session.generate_reply())
+@pytest.mark.parametrize("after", [0, 0.6, 10])
+@pytest.mark.parametrize("listens_to", ["session", "model"])
+async def test_the_applications_own_retry_is_not_doubled(faults, after, listens_to):
+    line, model = await start(faults, "fails")
+    emitter = line.session if listens_to == "session" else model.sessions[0]
+    later = asyncio.get_running_loop().call_later
+    emitter.on("error", lambda _: later(after, line.session.generate_reply))
     line.session.generate_reply()
     await settle(30)
     assert line.replies == ["All right then."]
+    await line.end()
+
+
+@regression
+async def test_an_error_handler_that_was_not_told_stands_in_nobodys_way(faults):
+    line, _ = await start(faults, "refused")
+    line.session.on("error", lambda _: line.session.generate_reply())
+    await line.session.generate_reply()
+    assert line.replies == ["All right then."]
+    await line.end()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        SimpleNamespace(code="content_policy_violation"),
+        SimpleNamespace(code="content_filter"),
+        SimpleNamespace(code="invalid_value", event_id="another request"),
+    ],
+)
+async def test_not_after_a_refusal_on_purpose_nor_for_another_requests_error(faults, body):
+    line, model = await start(faults, "fails")
+    model.error_body = body
+    line.session.generate_reply()
+    await settle(30)
+    assert len(model.requests) == 1
     await line.end()
 
 

@@ -1,7 +1,8 @@
 """Defect: a realtime reply that fails before any output is never asked for again. The caller waits.
 
 Guarantee: the same request is sent once more, within the same speech. Not after output or a tool
-call, nor once anyone else has something to say. Affects: every supported release.
+call, nor once anyone else has something to say, nor if the application has been told of the error
+and may retry by itself. Affects: every supported release.
 """
 
 from __future__ import annotations
@@ -21,20 +22,23 @@ from ..aio.waiting import now, wait_until
 from ..patching import Original, Patch, attached
 from ..patching.objects import intercepting
 from ..runtime.logs import guard, logger
+from ..session.filters import application_handles
 
 _T = TypeVar("_T")
 _Request = Callable[[], "asyncio.Future[llm.GenerationCreatedEvent]"]
 
 PAUSE = 0.5
-"""Time for the application's error handler, or a fallback adapter, to take over instead."""
+"""Time for a fallback adapter to take over instead."""
 _FAILURES = (llm.RealtimeError, APIError)
 _TIMED_OUT = re.compile("time(d )?out", re.IGNORECASE)  # it has no type of its own
+_ON_PURPOSE = re.compile("policy|filter|safety|moderation")
 
 
 @dataclass
 class _Counts:
     errors: int = 0
-    utterances: int = 0
+    vetoes: int = 0
+    """What the caller has said, and errors that are not ours to mend."""
 
 
 _counts = attached("realtime_counts", lambda _: _Counts())
@@ -159,10 +163,10 @@ class _Reply:
         activity, session = self._activity, self._activity.session
         is_unread = self._may_have_more or not all(stream.has_ended for stream in self._streams)
         may_have_acted = self._has_output or is_unread or self._model.tools.provider_tools
-        has_spoken = _counts(activity).utterances > self._before.utterances
+        is_vetoed = _counts(activity).vetoes > self._before.vetoes
         is_replaced = activity._speech_q or getattr(self._model, "_swapping", False)
         is_leaving = activity.scheduling_paused or activity._new_turns_blocked or session._closing
-        return not (speech.interrupted or may_have_acted or has_spoken or is_replaced or is_leaving)
+        return not (speech.interrupted or may_have_acted or is_vetoed or is_replaced or is_leaving)
 
     def _withdraw(self, request: asyncio.Future[llm.GenerationCreatedEvent]) -> None:
         request.cancel()
@@ -196,11 +200,17 @@ def _watch_own_reply(
 
 def _count_error(self: AgentActivity, error: object, *_: Any, **__: Any) -> None:
     if isinstance(error, llm.RealtimeModelError):
-        _counts(self).errors += 1
+        body = getattr(error.error, "body", None)
+        # One that names a request is of no reply under way. If it refuses ours, that raises too.
+        _counts(self).errors += not hasattr(body, "event_id")
+        emitters = [self.session, self._rt_session]
+        is_told = any(application_handles(each, "error") for each in emitters if each)
+        if is_told or _ON_PURPOSE.search(str(getattr(body, "code", ""))):
+            _counts(self).vetoes += 1
 
 
 def _count_utterance(self: AgentActivity, *_: Any, **__: Any) -> None:
-    _counts(self).utterances += 1
+    _counts(self).vetoes += 1
 
 
 def plan(patch: Patch) -> None:
