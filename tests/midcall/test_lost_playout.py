@@ -5,11 +5,14 @@ import random
 import time
 
 import pytest
+from livekit.agents import Agent
 from livekit.agents.voice import io
 from livekit.agents.voice.avatar import QueueAudioOutput
 from livekit.agents.voice.transcription import TranscriptSynchronizer
+from livekit.plugins import faults as fakes
 
 from midcall.line import Line
+from midcall.turns import tool
 from support import ends_within, now, settle
 
 regression = pytest.mark.regression
@@ -40,6 +43,11 @@ class Remote(io.AudioOutput):
 class PausesByItself(Remote):
     def pause(self):
         pass
+
+
+class WaitsByItself(Remote):
+    async def wait_for_playout(self):
+        return await super().wait_for_playout()
 
 
 async def say(line, seconds, *, begins=True):
@@ -110,7 +118,7 @@ async def test_no_speech_ends_before_its_audio_whatever_comes_late(faults, seed)
         speech, began = await say(line, seconds), now()
         if lateness is not None:
             loop.call_later(seconds + lateness, line.speaker.report, seconds)
-        await ends_within(seconds + 4, speech.wait_for_playout())
+        await ends_within(seconds + 31, speech.wait_for_playout())
         assert now() - began > seconds - 0.1
     await line.end()
 
@@ -127,6 +135,44 @@ async def test_an_output_that_is_only_slow_ends_its_own_speech(faults, speaker, 
     line.speaker.resume()
     line.speaker.report(4)
     await ends_within(0.1, speech.wait_for_playout())
+    await line.end()
+
+
+async def test_a_tool_that_awaits_playout_waits_for_the_report(faults):
+    async def pay():
+        await line.session.say("word " * 20)
+        paid.append(now())
+
+    line, paid = Line(faults, [fakes.ToolCall("pay")], speaker=Remote), []
+    await line.start(Agent(instructions="", tools=[tool("pay", pay)]))
+    await line.say("pay", wait=2)
+    line.speaker.begin()
+    await settle(60)
+    line.speaker.report(2)
+    reported_at = now()
+    await settle()
+    assert paid == [reported_at]
+    await line.end()
+
+
+async def test_an_output_that_has_been_late_is_waited_for(faults):
+    line = await Line(faults, speaker=Remote).start()
+    for _ in range(3):
+        speech = await say(line, 2)
+        await settle(12)
+        ended_early = speech.done()
+        line.speaker.report(2)
+        await ends_within(0.1, speech.wait_for_playout())
+    assert not ended_early
+    await line.end()
+
+
+async def test_an_output_with_its_own_wait_is_left_alone(faults):
+    line = await Line(faults, speaker=WaitsByItself).start()
+    speech = await say(line, 2)
+    await settle(60)
+    assert not speech.done()
+    line.speaker.report(2)
     await line.end()
 
 

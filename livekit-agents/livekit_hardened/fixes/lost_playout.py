@@ -2,7 +2,8 @@
 nor does any later one.
 
 Guarantee: the speech ends soon after its audio must have, unless playback is paused or has not
-begun. A report that then comes late ends no other speech. Affects: every supported release.
+begun, or a tool may be waiting for it. A report that then comes late ends no other speech.
+Affects: every supported release.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from livekit.agents.voice import io
+from livekit.agents.voice.agent_activity import _AgentActivityContextVar
 from livekit.agents.voice.avatar import DataStreamAudioOutput, QueueAudioOutput
 from livekit.agents.voice.room_io._output import _ParticipantAudioOutput
+from livekit.agents.voice.tool_executor import _RunningTasks
 
 from ..aio.waiting import now
 from ..patching import Original, Patch, Slot
@@ -24,6 +27,8 @@ from ..runtime.logs import guard, logger
 from ..session import playout
 
 GRACE = 3.0
+SLOW_GRACE = 30.0
+"""For an output whose report, which we took for lost, has come after all."""
 SLOWEST = 1.1
 """Playback may take this many times the audio's length."""
 UNSEEN_START = 10.0
@@ -44,8 +49,12 @@ class _Watch:
         self._unreported = deque[float](maxlen=8)
         """The lengths of the segments that we have ended."""
         self._is_ending = False
+        self._grace = GRACE
+        self._tools: Collection[object] = ()
 
     def note_flush(self) -> None:
+        activity = _AgentActivityContextVar.get(None)
+        self._tools = _RunningTasks.get(activity.session, ()) if activity else ()
         self._length = self._playout.segment or None
         if self._stop_intercepting is None:  # subclasses do not call the base class's
             self._stop_intercepting = intercept(self._output, "clear_buffer", self._clear)
@@ -66,21 +75,23 @@ class _Watch:
             return math.inf
         output = self._output
         is_guess = isinstance(output, _AVATARS) and not output._wait_playback_start
-        slack = GRACE + (SLOWEST - 1) * self._playout.segment + (UNSEEN_START if is_guess else 0)
-        return self._playout.audible_until() + slack
+        slack = (SLOWEST - 1) * self._playout.segment + (UNSEEN_START if is_guess else 0)
+        return self._playout.audible_until() + self._grace + slack
 
-    def set_timer(self) -> None:
+    def set_timer(self, earliest: float = 0) -> None:
         if self._timer:
             self._timer.cancel()
         if (due := self._due()) < math.inf:
-            self._timer = asyncio.get_running_loop().call_at(due, self._end)
+            self._timer = asyncio.get_running_loop().call_at(max(due, earliest), self._end)
 
     def _end(self) -> None:
         with guard("ending a speech"):
             if now() < self._due() - 1e-3:
                 return self.set_timer()
-            logger.warning("%s has not reported the end of a speech; ending it", self._output.label)
             was_cut = self._cleared_at is not None
+            if self._tools and not was_cut:  # it may charge, or hang up, once the caller has heard
+                return self.set_timer(now() + GRACE)
+            logger.warning("%s has not reported the end of a speech; ending it", self._output.label)
             heard = self._heard if was_cut else self._playout.segment
             self._unreported.append(heard)
             self._is_ending = True
@@ -95,6 +106,7 @@ class _Watch:
             nearest = min(self._unreported, key=lambda length: abs(length - position))
             if self._is_late(position, nearest, interrupted=interrupted):
                 self._unreported.remove(nearest)
+                self._grace = SLOW_GRACE
                 return False
         self._length = self._cleared_at = None
         self.set_timer()
@@ -123,6 +135,8 @@ _watch = Slot[_Watch]("playout_watch")
 def _needs_watching(output: io.AudioOutput) -> bool:
     """The end of a chain, unless it is a room's, which reports to itself."""
     if output.next_in_chain is not None or isinstance(output, _ParticipantAudioOutput):
+        return False
+    if type(output).wait_for_playout is not io.AudioOutput.wait_for_playout:
         return False
     # A `pause` that does not call the base class's could not be told from a lost report.
     pause = type(output).pause
