@@ -1,5 +1,6 @@
 """A worker with an inference process, which writes its id to a file."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -17,18 +18,27 @@ class Runner(_InferenceRunner):
         return data
 
 
+class Server(AgentServer):
+    async def _answer_availability(self, msg, **options):
+        await super()._answer_availability(msg, **options)
+        Path(os.environ["WORKER_FOLDER"], f"answered {msg.job.id}").touch()
+
+
 async def entrypoint(context):
     raise NotImplementedError
 
 
 async def note_and_reject(request):
     Path(os.environ["WORKER_FOLDER"], f"offered {request.id}").touch()
+    if request.id == "uses it":
+        with contextlib.suppress(Exception):
+            await server._inference_executor.do_inference("test", b"")
     await request.reject()
 
 
 if __name__ == "__main__":
     _InferenceRunner.register_runner(Runner)
-    server = AgentServer(
+    server = Server(
         num_idle_processes=0,
         initialize_process_timeout=120,
         host="127.0.0.1",

@@ -1,7 +1,8 @@
 """Defect: a worker whose inference process has died fails its health check, yet goes on accepting
 calls, in which the local turn detector cannot work.
 
-Guarantee: it reports that it is full, and refuses them. Affects: every supported release.
+Guarantee: once a call has needed that process, the worker reports that it is full, and refuses
+them. A mere import starts one, so it may have no use. Affects: every supported release.
 """
 
 from __future__ import annotations
@@ -10,17 +11,23 @@ import math
 from typing import Any
 
 from livekit.agents import AgentServer
+from livekit.agents.ipc.inference_proc_executor import InferenceProcExecutor
 
 from ..patching import Original, Patch, Slot
 from ..runtime.logs import guard, logger
 
+_is_needed = Slot[bool]("is_needed")
 _is_dead = Slot[bool]("is_dead")
+
+
+def _note_use(self: InferenceProcExecutor, *_: Any, **__: Any) -> None:
+    _is_needed.set(self, True)
 
 
 def _has_lost_inference(server: AgentServer) -> bool:
     # `run()` sets it, and starts the process before it registers.
     executor = server._inference_executor if hasattr(server, "_inference_executor") else None
-    if executor is None or server._closed:
+    if executor is None or server._closed or not _is_needed.get(executor):
         return False
     with guard("checking the inference process"):
         if not _is_dead.get(executor) and executor.started and not executor.is_alive():
@@ -39,5 +46,6 @@ def _effective_load(original: Original, self: AgentServer, *args: Any, **kwargs:
 
 def plan(patch: Patch) -> None:
     patch.uses(AgentServer, "_update_worker_status", "_get_effective_load")
+    patch.before(InferenceProcExecutor, "do_inference", _note_use)
     patch.wrap(AgentServer, "_is_available", _is_available)
     patch.wrap(AgentServer, "_get_effective_load", _effective_load)
