@@ -75,8 +75,8 @@ async def say(faults, provider, *, within=30):
 
 
 def assert_said_once(call):
-    [message] = call.session.history.messages()
-    assert (message.text_content.strip(), message.interrupted, call.fatal) == (TEXT, False, [])
+    said = [(m.text_content.strip(), m.interrupted) for m in call.session.history.messages()]
+    assert (said, call.fatal) == ([(TEXT, False)], [])
     assert "".join(call.captions.words).strip() == TEXT
 
 
@@ -95,7 +95,7 @@ async def test_it_goes_on_after_12_of_25_words(faults, where, how, timed):
     rest = "".join(SENTENCES[timed:])
     seconds = (12 + len(rest.split())) * WORD
     call = await say(faults, provider, within=seconds + 2.2 * (how == "stalls") + 0.2)
-    assert last.requests[-1] == rest
+    assert list(last.requests)[-1:] == [rest]
     assert call.speaker.played == pytest.approx(seconds, abs=0.05)
     assert_said_once(call)
     if timed:  # the last word is timed by the audio that the caller gets
@@ -123,8 +123,7 @@ async def test_no_sentence_is_begun_a_third_time(faults):
     assert (len(provider.requests), call.fatal) == (2, ["tts"])
 
 
-@regression
-@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("adapter", [pytest.param(False, marks=regression), True])
 async def test_a_voice_that_said_it_all_and_then_drops_is_not_cut(faults, adapter):
     provider, backup = voice(faults, breaks=[25]), voice(faults, "backup")
     call = await say(faults, tts.FallbackAdapter([provider, backup]) if adapter else provider)

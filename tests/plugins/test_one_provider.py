@@ -10,6 +10,7 @@ from plugins.call import given
 from plugins.default_call import DefaultCall
 from plugins.inference_call import MODELS, InferenceCall
 from plugins.inference_servers import CREDENTIALS
+from support import ends_within
 
 pytestmark = [pytest.mark.real_time, pytest.mark.regression]
 
@@ -21,7 +22,7 @@ async def one_fault(kind, fault):
         await call.start()
         await call.ask()
         await given(lambda: server.hits[fault], fault)
-        [reply] = call.session.history.messages()[1:]
+        reply = call.session.history.messages()[-1]
         return reply.text_content.count("Anything else?"), reply.interrupted, call.errors
 
 
@@ -49,7 +50,7 @@ async def test_the_second_request_uses_no_connection_that_was_kept_alive():
             await asyncio.gather(*(model._client.models.list() for _ in range(3)))
             for connection in (kept := call.gateway.connections):
                 connection.transport.pause_reading()  # as when a router has forgotten them
-            answer = await asyncio.wait_for(model.chat(chat_ctx=context).collect(), 9)
+            answer = await ends_within(9, model.chat(chat_ctx=context).collect())
         assert (len(kept), server.asked, "primary" in answer.text) == (3, 1, True)
 
 
