@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..aio import internals
 from ..aio.deadline import Deadline
@@ -22,18 +22,21 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
+class _Instances(dict[Callable[[], Any], Any]):
+    def __missing__(self, kind: Callable[[], Any]) -> Any:
+        return self.setdefault(kind, kind())
+
+
+class _Part(Protocol):
+    def __call__(self, kind: Callable[[], _T], /) -> _T: ...
+
+
 class Parts:
     """Holds what only one fix needs, in a class of that fix's own."""
 
     def __init__(self) -> None:
-        self._parts: dict[object, Any] = {}
-
-    def part(self, kind: Callable[[], _T]) -> _T:
-        """The one instance of `kind`, made on first use."""
-        if kind not in self._parts:
-            self._parts[kind] = kind()
-        part: _T = self._parts[kind]
-        return part
+        self.part: _Part = _Instances().__getitem__  # it is read some thirty times a turn
+        """The one instance of a class, made on first use."""
 
 
 class Call(Parts):

@@ -114,8 +114,8 @@ class Tasks(Generic[_Call]):
         return [
             task
             for task, claim in self._claims.items()
-            if not task.done()
-            and (not roles or claim.role in roles)
+            if (not roles or claim.role in roles)
+            and not task.done()
             and task is not self._call.closer
         ]
 

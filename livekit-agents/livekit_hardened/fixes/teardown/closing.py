@@ -17,7 +17,7 @@ from ...runtime import budgets, telemetry
 from ...session.call import Call
 from ...session.tasks import Role
 from . import activities, resources, tool_results, work
-from .releases import Resource, Watched, leave_to_application, releasing, watch_owned
+from .releases import Resource, Watched, leave_to_application, watch_owned
 from .steps import Tracing, upstream_step
 from .streams import silence_streams
 from .timing import Timing
@@ -101,7 +101,7 @@ class Close:
             await activities.await_realtime_closes(call)
             session._started, session._activity, session._next_activity = False, None, None
             resources.watch_session(call)
-            with releasing(call, session), upstream_step(call, "detach"):
+            with upstream_step(call, "detach", session):
                 resources.detach_io(call)
             session._started = True
             upstream_finished = await self._run_upstream()
@@ -136,10 +136,7 @@ class Close:
         """Returns whether it ran to its end."""
         call, finished = self.call, False
         resources.watch_session(call)
-        with (
-            releasing(call, call.session),
-            upstream_step(call, "close session", budgets.UPSTREAM_SHARE),
-        ):
+        with upstream_step(call, "close session", call.session, budgets.UPSTREAM_SHARE):
             await self._upstream()
             finished = True
         call.tasks.cancel_once(call.tasks.alive(Role.PROBE))

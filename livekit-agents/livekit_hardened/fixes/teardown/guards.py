@@ -60,9 +60,8 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
 
     note_close_span(call)
     drained = False
-    # What on_exit itself closes is the application's business.
     name = type(self.agent).__name__
-    with releasing(call, None), upstream_step(call, f"drain {name}"):
+    with upstream_step(call, f"drain {name}", None):  # what on_exit closes is its own business
         if not self._started:
             async with self._lock:  # held while it starts
                 pass
@@ -73,7 +72,7 @@ async def _drain(original: Original, self: AgentActivity, *args: Any, **kwargs: 
             await original(self, *args, **kwargs)
             drained = True
     if not drained:
-        with upstream_step(call, f"stop {name}"):
+        with upstream_step(call, f"stop {name}", None):
             async with self._lock:
                 await self._pause_scheduling_task()
     if call.forced:
@@ -87,7 +86,7 @@ async def _aclose(original: Original, self: AgentActivity, *args: Any, **kwargs:
     if (call := closing_here(self._session)) is None:
         return await _recording_releases(original, self, *args, **kwargs)
     watch_activity(call, self)
-    with releasing(call, self), upstream_step(call, f"close {type(self.agent).__name__}", 0.7):
+    with upstream_step(call, f"close {type(self.agent).__name__}", self, 0.7):
         await original(self, *args, **kwargs)
     await activities.await_realtime_closes(call)
     watch_session(call)

@@ -30,9 +30,8 @@ def watch_session(call: Call) -> list[Resource]:
             _watch(call, session, [getattr(room, part) for part in _ROOM_PARTS])
         if host := _own_host(session):
             _watch(call, session, [host._transport], "close")
-        _watch(call, session, _nested(session.tools))
         parts = [session._amd, session._recorder_io, session._ivr_activity, host, room]
-        return _watch(call, session, [*parts, *_toolsets(session.tools)])
+        return _watch(call, session, parts) + _watch_toolsets(call, session, session.tools)
     return []
 
 
@@ -49,9 +48,7 @@ def watch_activity(call: Call, activity: AgentActivity) -> list[Resource]:
         if (recognition := activity._audio_recognition) and recognition._turn_detector_stream:
             stream = recognition._turn_detector_stream
             watch_owned(call, stream, "turn detector stream", inline=False)
-        tools = [*activity._mcp_tools, *activity.agent.tools]
-        _watch(call, activity, _nested(tools))
-        return _watch(call, activity, _toolsets(tools))
+        return _watch_toolsets(call, activity, [*activity._mcp_tools, *activity.agent.tools])
     return []
 
 
@@ -112,12 +109,19 @@ def _watch(
     return [r for t in targets if t is not None and (r := watch_shared(call, holder, t, method))]
 
 
+def _watch_toolsets(call: Call, holder: object, tools: Iterable[object]) -> list[Resource]:
+    """Those inside them are only ever closed by the one around them, which may want them open."""
+    if not (toolsets := _toolsets(tools)):
+        return []
+    _watch(call, holder, _nested(toolsets))
+    return _watch(call, holder, toolsets)
+
+
 def _toolsets(tools: Iterable[object]) -> list[llm.Toolset]:
     return [tool for tool in tools if isinstance(tool, llm.Toolset)]
 
 
 def _nested(tools: Iterable[object]) -> Iterator[llm.Toolset]:
-    """Watched, but only ever closed by the toolset around them, which may want them left open."""
     for toolset in _toolsets(tools):
         inner = _toolsets(getattr(toolset, "_tools", ()))  # a subclass may skip __init__
         yield from inner

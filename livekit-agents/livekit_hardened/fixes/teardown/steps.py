@@ -12,6 +12,7 @@ from ...aio.deadline import Share
 from ...aio.ledger import Step
 from ...session.call import Call
 from ...session.state import call_of
+from .releases import releasing
 
 
 class Tracing:
@@ -32,10 +33,14 @@ def closing_here(session: object) -> Call | None:
 
 
 @contextlib.contextmanager
-def upstream_step(call: Call, name: str, fraction: float = 0.5) -> Iterator[None]:
-    """Run upstream's code as a step of the close, which goes on if that hangs or raises."""
+def upstream_step(call: Call, name: str, holder: object, fraction: float = 0.5) -> Iterator[None]:
+    """Run upstream's code as a step of the close, which goes on if that hangs or raises.
+
+    What it releases is counted as `holder`'s.
+    """
     step = Step(call.ledger, name, container=True)
-    with contextlib.suppress(Exception), Share(call.deadline, fraction, step.note_cut):
+    share = Share(call.deadline, fraction, step.note_cut)
+    with releasing(call, holder), contextlib.suppress(Exception), share:
         try:
             with step:
                 yield
