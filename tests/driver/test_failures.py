@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 import pytest
-from livekit.agents import AgentServer, AgentTask, RunContext, ToolError, function_tool
+from livekit.agents import Agent, AgentServer, AgentTask, RunContext, ToolError, function_tool
 from livekit.plugins.faults import Call, ToolCall
 
 from driver.apps import CHARGE, Teller, serve, session_of
@@ -216,3 +216,13 @@ async def test_misuse_is_named():
 async def test_the_fixture_names_the_async_way(hang_up):
     with pytest.raises(RuntimeError, match=r"async with livekit\.plugins\.faults\.Call"):
         hang_up.during_reply(Teller)
+
+
+async def test_a_hook_with_the_wrong_signature_is_named():
+    class Misspelt(Agent):
+        async def on_user_turn_completed(self, turn_ctx, message):
+            pass
+
+    with pytest.raises(AssertionError, match=r"on_user_turn_completed raised TypeError"):
+        async with Call(Misspelt(instructions="")) as call:
+            await call.say("Hello.", expect_reply=False)

@@ -10,6 +10,7 @@ from livekit.agents.beta.workflows import GetDtmfTask
 from livekit.plugins.faults import Call, ToolCall
 
 from driver.apps import SIP, Teller, serve, session_of
+from livekit_hardened import OutagePlan, set_outage_plan
 
 pytestmark = pytest.mark.asyncio
 
@@ -208,3 +209,14 @@ async def test_misuse_is_named():
             await call.press("1x")
         with pytest.raises(ValueError, match="pass an entrypoint"):
             await call.press("1")
+
+
+async def test_no_reply_is_due_once_the_caller_has_been_transferred():
+    async def plan(ctx, session):
+        set_outage_plan(session, OutagePlan(apology="Sorry.", transfer_to="+15550199"))
+
+    async with Call(serve(extra=plan), caller_attributes=SIP) as call:
+        call.faults.hang("llm.request")
+        await call.say("Hello.")
+        await call.wait(5)
+    assert (call.ending, call.close_reason, call.problems) == ("transferred", "error", [])

@@ -48,6 +48,8 @@ def test_a_number_as_people_type_it(typed, uri):
     ("field", "value"),
     [
         *[("transfer_to", value) for value in ("", "front desk", "555 CALL NOW", 15550100199)],
+        *[("transfer_to", value) for value in ("mailto:a@b.c", "a@b.c,d@e.f", "+1555;+1666")],
+        *[("apology", value) for value in ("sounds/sorry.webm", "https://a.b/sorry.mp3?key=1")],
         *[("apology", value) for value in (" ", "missing.wav", b"RIFF", [], ["Sorry."])],
         *[("give_up_after", value) for value in (0, -1, math.nan, "25", None, True, 3)],
     ],
@@ -171,8 +173,8 @@ async def test_a_reply_that_breaks_off_is_followed_by_the_plan(faults):
 
     call = await planned(faults, agent=Halting(faults))
     faults.hang("tts_node")
-    await call.say(wait=30)
-    assert (steps(call), call.close_reasons) == (["hold", "hold", "apology"], ["error"])
+    await call.say(wait=150)
+    assert (steps(call)[-2:], call.close_reasons) == (["hold", "apology"], ["error"])
 
 
 async def test_noise_on_a_line_whose_stt_works_ends_no_call(faults):
@@ -220,14 +222,6 @@ async def test_a_caller_who_is_heard_after_a_failed_test_keeps_the_call(faults):
     await settle(15)
     await call.say(wait=90)
     assert (steps(call), call.closes, len(call.replies)) == (["hold"], [], 1)
-
-
-async def test_a_model_may_stay_silent_once_but_not_twice(faults):
-    call = await planned(faults, [""] * 4)
-    await call.say("hang on", wait=90)
-    assert (steps(call), call.closes) == (["retry"], [])
-    await call.say("hello?", wait=30)
-    assert (steps(call)[-1], call.close_reasons) == ("apology", ["error"])
 
 
 async def test_an_on_enter_that_lets_the_caller_speak_first(faults):

@@ -35,11 +35,10 @@ def _note_tools(call: Call, event: FunctionToolsExecutedEvent) -> None:
     for output in event.function_call_outputs:
         if output and output.is_error:
             activity = call.session._activity
-            tools = llm.ToolContext(activity.tools if activity else []).function_tools
+            tools = activity.tools if activity else []  # singly, since two may share a name
+            is_known = any(output.name in llm.ToolContext([t]).function_tools for t in tools)
             # A name that the model made up may hold the caller's words.
-            call.part(Record).failed_tools.append(
-                output.name if output.name in tools else "unknown"
-            )
+            call.part(Record).failed_tools.append(output.name if is_known else "unknown")
 
 
 def _running_call() -> Call | None:

@@ -36,6 +36,7 @@ def close_report(session: AgentSession[Any]) -> CloseReport | None:
 
 def call_report(session: AgentSession[Any]) -> CallReport:
     """What has gone wrong since the session's latest `start()`, as far as the call has come."""
+    _check(session)
     if (call := call_of(session)) is None:
         return Record().report(None)
     return call.part(Record).report(call.report() if call.closing else None)
@@ -57,6 +58,7 @@ def set_outage_plan(session: AgentSession[Any], plan: OutagePlan | None) -> None
 
     It stays set if the session is started again.
     """
+    _check(session)
     if not isinstance(plan, (OutagePlan, type(None))):
         raise TypeError(f"plan must be an OutagePlan, not {type(plan).__name__}")
     state_of(session).part(Planned).plan = plan
@@ -69,3 +71,11 @@ def set_outage_plan(session: AgentSession[Any], plan: OutagePlan | None) -> None
 
 def teardown_budget(session: AgentSession[Any]) -> TeardownBudget:
     return state_of(session).budget or settings.default_budget()
+
+
+def _check(session: object) -> None:
+    """An agent or a job's context would be taken for a session in which nothing happens."""
+    from livekit.agents import AgentSession
+
+    if not isinstance(session, AgentSession):
+        raise TypeError(f"session must be an AgentSession, not {type(session).__name__}")

@@ -17,10 +17,13 @@ if TYPE_CHECKING:
 Phrase: TypeAlias = "str | os.PathLike[str] | Sequence[rtc.AudioFrame]"
 """Words to synthesise, an audio file, or its frames."""
 
-_AUDIO_FILE = re.compile(r".*\.(wav|mp3|ogg|opus|flac|m4a|aac)", re.IGNORECASE)
+_AUDIO_FILE = re.compile(
+    r".*\.(wav|mp3|ogg|opus|flac|m4a|aac|webm|aiff?|gsm|[au]law|pcm|raw)|\w+://\S+", re.IGNORECASE
+)
 _PUNCTUATION = re.compile(r"\(0\)|[\s()./\u2010-\u2015\u202a-\u202e-]")  # as pasted from contacts
 _NUMBER = re.compile(r"\+?[0-9]{2,15}")
-_SIP_ADDRESS = re.compile(r"<?(?:(sips?):|(?=.+@))([^\s<>]+)>?", re.IGNORECASE)
+_PARAMETER = re.compile(r"[a-z][\w-]*=\S+", re.IGNORECASE)
+_SIP_ADDRESS = re.compile(r"<?(?:(sips?):|(?=[^:]+@))([^\s<>,]+)>?", re.IGNORECASE)
 
 followers: list[Callable[[Call], object]] = []
 """Told of a plan that is set in mid-call. Empty unless the `outage_plan` fix is on."""
@@ -70,7 +73,7 @@ def _phrase(name: str, phrase: object) -> Phrase | None:
     if isinstance(phrase, (str, os.PathLike)):
         path = Path(os.fspath(phrase).strip()).expanduser().absolute()
         if not path.is_file():
-            raise ValueError(f"{name} names an audio file that does not exist: {path}")
+            raise ValueError(f"{name} names an audio file that is not on this machine: {path}")
         return path
     if phrase is None:
         return None
@@ -90,9 +93,10 @@ def _address(typed: object) -> str:
     """The URI that a SIP transfer takes."""
     if not isinstance(typed, str):
         raise TypeError(f"transfer_to must be a string, such as '+15550100199', not {typed!r}")
-    number = _PUNCTUATION.sub("", typed.strip().lower().removeprefix("tel:").split(";")[0])
-    if _NUMBER.fullmatch(number):
-        return ";".join([f"tel:{number}", *typed.strip().split(";")[1:]])
+    number, *parameters = typed.strip().split(";")
+    number = _PUNCTUATION.sub("", number.lower().removeprefix("tel:"))
+    if _NUMBER.fullmatch(number) and all(map(_PARAMETER.fullmatch, parameters)):
+        return ";".join([f"tel:{number}", *parameters])
     if address := _SIP_ADDRESS.fullmatch(typed.strip()):
         return f"{(address[1] or 'sip').lower()}:{address[2]}"
     raise ValueError(

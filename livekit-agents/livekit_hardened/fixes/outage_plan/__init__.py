@@ -18,6 +18,7 @@ from livekit.agents import (
 )
 from livekit.agents.voice.agent_activity import AgentActivity
 
+from ...aio.waiting import now
 from ...patching import Original, Patch
 from ...session import lifecycle, outage_plan, silence
 from ...session.call import Call
@@ -67,6 +68,8 @@ def _on_speech(call: Call, event: SpeechCreatedEvent) -> None:
 
 def _on_error(call: Call, event: ErrorEvent) -> None:
     call.part(_Following).latest_error = id(event.error), id(call.session._agent)
+    if responder := _responder_of(call.session):
+        responder.provider_failed_at = now()
 
 
 def _unless_rescued(

@@ -21,6 +21,8 @@ from .bounded import within
 
 SLACK = 3.0
 """For the output to take a phrase, and to report its end. It may be paused, or down."""
+REPLY_WAITS = 3.0
+"""For a phrase to end. A longer one, such as music, is then cut."""
 _CLEARING_TAKES = 0.1
 
 _CAPTURING = "_AudioOutput__capturing"
@@ -37,33 +39,38 @@ async def play(output: io.AudioOutput, frames: Sequence[rtc.AudioFrame]) -> bool
     sink = last_of(output)
     frames = _at_rate(frames, sink.sample_rate)
     seconds = sum(frame.duration for frame in frames)
-    with _holding_back({output, sink}), contextlib.suppress(TimeoutError):
+    is_over = asyncio.Event()
+    with _holding_back({output, sink}, is_over), contextlib.suppress(TimeoutError):
         if getattr(sink, _CAPTURING):  # a reply has broken off, and the phrase joins its segment
-            await within(seconds + SLACK, _capture(sink, frames))
+            await within(seconds + SLACK, _capture(sink, frames, is_over))
             await asyncio.sleep(seconds)
             return True
         if not sink._pending_playback_count:
-            await _play_segment(sink, frames, seconds + SLACK)
+            await _play_segment(sink, frames, seconds + SLACK, is_over)
             return True
     return False
 
 
 async def _play_segment(
-    sink: io.AudioOutput, frames: Sequence[rtc.AudioFrame], limit: float
+    sink: io.AudioOutput, frames: Sequence[rtc.AudioFrame], limit: float, is_over: asyncio.Event
 ) -> None:
+    def note_finish(*_: object) -> None:
+        finished.set()
+        is_over.set()
+
     finished = asyncio.Event()
     with contextlib.ExitStack() as undo:
-        undo.callback(intercept(sink, "on_playback_finished", lambda *_: finished.set()))
+        undo.callback(intercept(sink, "on_playback_finished", note_finish))
         for method in ("flush", "on_playback_started", "on_playback_progressed"):
             if can_intercept(sink, method):
                 undo.callback(intercept(sink, method, lambda *_: None))
         setattr(sink, _CAPTURING, True)
         try:
             try:
-                await within(limit, _capture(sink, frames))
+                await within(limit, _capture(sink, frames, is_over))
             finally:
                 type(sink).flush(sink)
-            await within(limit, finished.wait())
+            await within(limit, is_over.wait())
         finally:
             if not finished.is_set():
                 sink.clear_buffer()
@@ -71,23 +78,31 @@ async def _play_segment(
                     await within(_CLEARING_TAKES, finished.wait())
 
 
-async def _capture(sink: io.AudioOutput, frames: Sequence[rtc.AudioFrame]) -> None:
+async def _capture(
+    sink: io.AudioOutput, frames: Sequence[rtc.AudioFrame], is_over: asyncio.Event
+) -> None:
     counted = playout_of(sink)
     _playout.set(sink, Playout())  # a phrase is no answer, so the silence goes on being timed
     try:
         for frame in frames:
+            if is_over.is_set():
+                return
             await type(sink).capture_frame(sink, frame)
     finally:
         _playout.set(sink, counted)
 
 
 @contextlib.contextmanager
-def _holding_back(outputs: set[io.AudioOutput]) -> Iterator[None]:
+def _holding_back(outputs: set[io.AudioOutput], is_over: asyncio.Event) -> Iterator[None]:
     """Everyone else's frames wait until the block has ended."""
     is_free = asyncio.Event()
 
     async def wait_its_turn(capture_frame: Callable[[], Any], _: object) -> None:
-        await is_free.wait()
+        timer = asyncio.get_running_loop().call_later(REPLY_WAITS, is_over.set)
+        try:
+            await is_free.wait()
+        finally:
+            timer.cancel()
         await capture_frame()
 
     with contextlib.ExitStack() as undo:

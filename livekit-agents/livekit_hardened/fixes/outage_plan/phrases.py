@@ -67,6 +67,11 @@ class Phrases:
                 (self._call, Role.PROBE, "the outage plan's phrases"), self._make()
             )
 
+    def with_words(self) -> Sequence[rtc.AudioFrame] | None:
+        """A recorded `hold` may be music."""
+        hold = self.audio.get("hold") if isinstance(self.plan.hold, str) else None
+        return self.audio.get("apology", hold)
+
     def cancel(self) -> None:
         if self.task is not None:
             self.task.cancel()
@@ -144,7 +149,7 @@ async def is_heard_by(ear: stt.STT[Any], phrase: Sequence[rtc.AudioFrame]) -> bo
     frames = [*phrase, *[silence_frame_like(longest)] * math.ceil(_PAUSE / longest.duration)]
     try:
         return await within(sum(f.duration for f in frames) + _TRANSCRIPT_TAKES, transcribe())
-    except Exception:
+    except TimeoutError:
         return False
 
 

@@ -26,7 +26,7 @@ from ...session.state import state_of
 from ...session.tasks import Role
 from . import aside, line
 from .phrases import Name, Phrases, is_heard_by
-from .second_try import SecondTry
+from .second_try import SecondTry, has_repeatable_model
 
 LOOK_EVERY = 0.25
 TEST_EVERY = 60.0
@@ -52,8 +52,8 @@ class Responder:
         self._is_ending = False
         self._held_at = -math.inf
         self._excused = 0.0
-        """How much of the present silence was spent on a tool."""
-        self._stt_passed_at = -math.inf
+        """How much of the present silence was spent on the application's work."""
+        self.provider_failed_at = self._stt_passed_at = -math.inf
         self._tested: Lost | None = None
 
     @property
@@ -124,7 +124,7 @@ class Responder:
                 quiet_since = now()
 
     async def _look_into(self, lost: Lost) -> None:
-        if lost.speech and self._clock.is_running and self.second_try.make(lost.speech):
+        if self._clock.is_running and self.second_try.make(lost):
             self._record.plan_steps.append("retry")
         if lost.culprit.cause != "stt" or self._clock.deafness.is_proven or lost is self._tested:
             return
@@ -136,8 +136,7 @@ class Responder:
 
     async def _respond(self, plan: OutagePlan, waited: float, *, quiet: float) -> None:
         """`quiet` is the part of the wait since either side last made a sound."""
-        has_tool = bool(causes.running_tools(self._call))
-        self._excused = waited if has_tool else min(self._excused, waited)
+        self._excused = waited if self._may_be_at_work(waited) else min(self._excused, waited)
         left = plan.give_up_after - (waited - self._excused)
         # A caller who has waited, and has just spoken again, may yet be answered at once.
         has_waited_before = waited - quiet >= plan.hold_after
@@ -150,8 +149,21 @@ class Responder:
         elif is_hold_due and left > BREATH:
             await self._hold(plan)
 
+    def _may_be_at_work(self, waited: float) -> bool:
+        """A payment can be in a tool, a hook, a node, or a model that runs tools of its own."""
+        if causes.running_tools(self._call):
+            return True
+        if not BREATH <= waited < teardown_budget(self._session).finish:
+            return False
+        culprit, activity = self._clock.culprit(), self._session._activity
+        if culprit.error:
+            return False
+        if culprit.cause == "llm" and activity and not has_repeatable_model(activity):
+            return self.provider_failed_at < now() - waited
+        return culprit.cause in ("hook", "node")
+
     def _test_phrase(self) -> Sequence[rtc.AudioFrame] | None:
-        return next(iter(self._phrases.audio.values()), None) if self._phrases else None
+        return self._phrases.with_words() if self._phrases else None
 
     def _can_test_stt(self) -> bool:
         is_rested = now() >= self._stt_passed_at + TEST_EVERY
@@ -160,11 +172,12 @@ class Responder:
     async def _stt_is_deaf(self, lost: Lost) -> bool:
         """Sounds that got no words may be noise, so the STT is tried on one of our phrases."""
         activity, phrase = self._session._activity, self._test_phrase()
-        if not (phrase and activity and activity.stt):
-            return lost.culprit.error is not None
-        if is_heard := await is_heard_by(activity.stt, phrase):
-            self._stt_passed_at = now()
-        return not is_heard
+        if phrase and activity and activity.stt:
+            with contextlib.suppress(Exception):  # a refusal may be a limit on connections
+                if is_heard := await is_heard_by(activity.stt, phrase):
+                    self._stt_passed_at = now()
+                return not is_heard
+        return self._clock.deafness.error is not None or lost.culprit.error is not None
 
     async def _hold(self, plan: OutagePlan) -> None:
         if plan.hold is not None and now() >= self._held_at + plan.hold_every:

@@ -7,13 +7,13 @@ import contextvars
 from typing import Any, NamedTuple
 
 from livekit.agents import SpeechCreatedEvent, llm
-from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ...patching import Slot
 from ...providers.repeatable import may_race
 from ...session.call import Call
 from ...session.silence import causes, owed
+from ...session.silence.clock import Lost
 
 
 class _Request(NamedTuple):
@@ -44,8 +44,10 @@ class SecondTry:
                 event.speech_handle, _Request(activity, options, contextvars.copy_context())
             )
 
-    def make(self, speech: SpeechHandle) -> bool:
+    def make(self, lost: Lost) -> bool:
         """False if it may not be made, or the call has moved on."""
+        if (speech := lost.speech) is None or lost.culprit.cause == "node":  # which may be a gate
+            return False
         request = _request.get(speech)
         _request.clear(speech)
         if request is None or (activity := request.activity) is not self._call.session._activity:
@@ -54,7 +56,9 @@ class SecondTry:
         if is_leaving or owed.is_replying(activity) or owed.turn_detection(activity):
             return False
         has_run_a_tool = any(item.type == "function_call" for item in speech.chat_items)
-        if has_run_a_tool or speech.num_steps > 1 or not _is_repeatable(activity):
+        if has_run_a_tool or speech.num_steps > 1:
+            return False
+        if owed.has_own_node(activity, "llm_node") or not has_repeatable_model(activity):
             return False
 
         options: dict[str, Any] = request.options | {"schedule_speech": True}
@@ -66,9 +70,5 @@ class SecondTry:
         return True
 
 
-def _is_repeatable(activity: AgentActivity) -> bool:
-    # With pre-emptive generation, upstream itself runs the node more than once for a turn.
-    may_rerun = activity.session.options.preemptive_generation["enabled"]
-    if owed.has_own_node(activity, "llm_node") and not may_rerun:
-        return False
+def has_repeatable_model(activity: AgentActivity) -> bool:
     return may_race(None, activity.llm, llm.ToolContext(activity.tools).flatten())

@@ -59,7 +59,6 @@ class _Wait:
     earlier: float = 0.0
     """The stretches before the caller last spoke."""
     reported: Cause | None = None
-    has_missed_a_turn: bool = False
     work: set[Task] = field(default_factory=set)
     """What was running when the caller last spoke."""
 
@@ -119,9 +118,6 @@ class Clock:
     def turn_is_unanswered(self) -> bool:
         output = self.session.output.audio
         return output is not None and playout_of(output).started_at < self._turn_ended_at
-
-    def has_missed_a_turn(self) -> bool:
-        return self._wait.has_missed_a_turn
 
     # What happens in the session
 
@@ -261,7 +257,6 @@ class Clock:
             self._count_unanswered(1)
 
     def _count_unanswered(self, turns: int) -> None:
-        self._wait.has_missed_a_turn = True
         self._record.unanswered_turns += turns
         metrics.UNANSWERED_TURNS.record(turns)
 
@@ -403,7 +398,7 @@ class Clock:
         stall = None
         if not self._wait.reported and silence > 0 and silence + 1e-3 >= self._timeout:
             # A late timer: whatever held the loop has ended, and others would get the blame.
-            culprit = causes.BLOCKED_LOOP if now - due > LOOK_AGAIN else self._culprit()
+            culprit = causes.BLOCKED_LOOP if now - due > LOOK_AGAIN else self.culprit()
             stall = Stall(culprit.cause, culprit.name, silence, culprit.location, culprit.error)
             self._wait.reported = stall.cause
             self._record.stalls.append(stall)
@@ -415,7 +410,7 @@ class Clock:
         if stall:
             self.on_stall(stall)
 
-    def _culprit(self) -> Culprit:
+    def culprit(self) -> Culprit:
         with guard("naming a stall"):
             handoffs = self.handoffs if self._is_handing_off() else []
             if culprit := causes.find(self.session, handoffs):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from livekit.agents import SpeechCreatedEvent, llm
+from livekit.agents import SpeechCreatedEvent, StopResponse, llm
 from livekit.agents.voice import SpeechHandle, agent_activity
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.generation import _LLMGenerationData
@@ -69,11 +69,12 @@ def _note_end(
     if reply is None or self.interrupted or not (activity := reply.clock.session._activity):
         return
     if failure := _failure(activity, self, reply, error):
-        reply.clock.lose(Lost(failure, speech=self))
+        if failure.error != StopResponse.__name__:
+            reply.clock.lose(Lost(failure, speech=self))
     elif _is_empty(activity, self, reply) and reply.clock.turn_is_unanswered():
         model = causes.model(activity)._replace(error=EMPTY_REPLY)
-        # A model may be told to stay silent at times, but hardly to ignore a second try.
-        reply.clock.lose(Lost(model, speech=self, is_certain=reply.clock.has_missed_a_turn()))
+        # It may have been told to stay silent, as while it waits on hold.
+        reply.clock.lose(Lost(model, speech=self, is_certain=False))
 
 
 def _failure(

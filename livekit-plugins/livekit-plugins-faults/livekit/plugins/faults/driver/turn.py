@@ -61,7 +61,7 @@ class Turn:
     def is_answered(self) -> bool:
         """On a healthy call, any sound will do. After a failure, a holding phrase will not."""
         stage, line = self._stage, self._stage.callers_line
-        if line is None:
+        if line is None or (stage.released_at is not None and stage.released_at <= self.began):
             return True
         ear = stage.callers_ear
         has_heard = ear.has_heard_since(self.began)

@@ -72,6 +72,13 @@ class Work:
             return False
         return self.session._activity is None or self.session._activity.agent is self.agent
 
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.around(function(*args, **kwargs))
+        except Exception as error:  # such as a wrong signature
+            self._end(error)
+            raise
+
     async def around(self, work: Awaitable[_T]) -> _T:
         try:
             result = await work
@@ -200,7 +207,7 @@ class Watch:
             work = self.begin("hook", name, name, hook)
             work.agent, work.session = agent, agent._activity.session if agent._activity else None
             if hook == "on_user_turn_completed":
-                return work.around(original(*args, **kwargs))
+                return work.call(original, *args, **kwargs)
             work.follow_task()
             return original(*args, **kwargs)
 
@@ -226,11 +233,7 @@ class Watch:
         work, self._prepared = self._prepared, None
         if work is None:
             return original(*args, **kwargs)
-        try:
-            return work.around(original(*args, **kwargs))
-        except Exception as error:
-            work._end(error)
-            raise
+        return work.call(original, *args, **kwargs)
 
     def _create_task(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         task = original(*args, **kwargs)

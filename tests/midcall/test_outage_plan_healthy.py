@@ -1,0 +1,137 @@
+"""Programs that work on stock, and that an outage plan could take for an outage or repeat."""
+
+import asyncio
+
+import pytest
+from livekit.agents import Agent, APIStatusError, StopResponse
+from livekit.plugins import faults as fakes
+from livekit.plugins.faults import ToolCall
+
+from livekit_hardened import OutagePlan, call_report, set_outage_plan
+from midcall.stall_rig import Clerk, Line, PausingOutput, words
+from support import settle
+
+PLAN = OutagePlan(hold="One moment.", apology="Sorry, please call again.")
+REFUSED = APIStatusError("too many requests", status_code=429, retryable=False)
+
+
+async def planned(faults, replies=(), plan=PLAN, agent=None, **options):
+    call = Line(faults, replies, **options)
+    set_outage_plan(call.session, plan)
+    return await call.start(agent)
+
+
+def steps(call):
+    return list(call_report(call.session).plan_steps)
+
+
+class Payer(Clerk):
+    async def llm_node(self, *args):
+        await self.faults.at("llm_node")
+        async for chunk in Agent.default.llm_node(self, *args):
+            yield chunk
+
+
+class Graph(fakes.LLM):
+    """Not known to be repeatable, so it may run tools of its own."""
+
+
+@pytest.mark.parametrize("slow", ["turn", "clerk.on_exit", "llm_node", "llm.request"])
+async def test_slow_work_outside_a_tool_is_no_outage(faults, slow):
+    replies = [ToolCall("transfer") if "on_exit" in slow else "Paid."]
+    call = await planned(faults, agent=Payer(faults), llm=Graph(faults, replies))
+    faults.delay(slow, 40, times=1)
+    await call.say()
+    assert (set(steps(call)), call.closes) == ({"hold"}, [])
+    assert call.replies == ["Hello." if "on_exit" in slow else "Paid."]
+    await call.end()
+
+
+async def test_a_hook_that_never_ends_is_given_up_in_the_end(faults):
+    call = await planned(faults)
+    faults.hang("turn")
+    await call.say(wait=140)
+    assert "apology" not in steps(call)
+    await settle(10)
+    assert steps(call)[-1] == "apology"
+    await call.end()
+
+
+async def test_an_unknown_model_that_keeps_timing_out_is_an_outage(faults):
+    async def time_out():
+        await asyncio.sleep(10)
+        raise APIStatusError("timed out", status_code=504)
+
+    call = await planned(faults, llm=Graph(faults))
+    faults.call("llm.request", time_out)
+    await call.say(wait=38)
+    assert steps(call)[-1] == "apology"
+
+
+async def test_the_applications_llm_node_is_not_run_twice(faults):
+    by_default = {"preemptive_generation": {"enabled": True}}
+    call = await planned(faults, agent=Payer(faults), turn_handling=by_default)
+    faults.fail("llm.request", REFUSED, times=1)
+    call.session.generate_reply(user_input="Pay.")
+    await settle(8)
+    assert (faults.visits("llm_node"), steps(call)) == (1, ["hold"])
+    await call.end()
+
+
+async def test_a_reply_that_a_node_has_refused_is_not_asked_for_again(faults):
+    class Censor(Clerk):
+        async def tts_node(self, text, model_settings):
+            raise PermissionError
+
+    call = await planned(faults, agent=Censor(faults))
+    await call.say(wait=8)
+    assert (faults.visits("llm.request"), steps(call)) == (1, ["hold"])
+    await call.end()
+
+
+async def test_stop_response_from_a_node_is_meant(faults):
+    call = await planned(faults, agent=Payer(faults))
+    faults.fail("llm_node", StopResponse())
+    await call.say()
+    assert (faults.visits("llm_node"), steps(call), call.stalls) == (1, [], [])
+    await call.end()
+
+
+@pytest.mark.parametrize("reply", [["", ""], [ToolCall("look_up"), ""]], ids=["on hold", "menu"])
+async def test_a_model_that_is_told_to_stay_silent_is_not_hung_up_on(faults, reply):
+    call = await planned(faults, reply * 3)
+    for _ in range(3):
+        await call.say("your call matters to us", wait=40)
+    assert (set(steps(call)) - {"retry"}, call.closes) == (set(), [])
+    await call.end()
+
+
+@pytest.mark.parametrize("speaker", [fakes.AudioOutput, PausingOutput])
+async def test_long_hold_music_gives_way_to_the_reply(faults, speaker):
+    plan = OutagePlan(hold=words(28))
+    call = await planned(faults, ["Your table is booked."], plan, speaker=speaker)
+    faults.delay("turn", 5)
+    await call.say(wait=10)
+    assert (steps(call), call.replies, call.stalls) == (["hold"], ["Your table is booked."], [])
+    await call.end()
+
+
+@pytest.mark.parametrize("why", ["the music has no words", "a second stream is refused"])
+async def test_a_test_of_the_stt_that_proves_nothing_ends_no_call(faults, why):
+    is_music = "music" in why
+    plan = OutagePlan(hold=[fakes.audio.tone()]) if is_music else PLAN
+    call = await planned(faults, plan=plan)
+    if not is_music:
+        faults.fail("stt.connect", REFUSED)
+    for _ in range(4):
+        await call.hum(2)
+        await settle(15)
+    assert (steps(call), call.closes) == ([], [])
+    assert is_music or not faults.unvisited
+    await call.end()
+
+
+@pytest.mark.parametrize("use", [call_report, lambda agent: set_outage_plan(agent, PLAN)])
+def test_an_agent_is_not_taken_for_its_session(use):
+    with pytest.raises(TypeError, match="AgentSession, not Agent"):
+        use(Agent(instructions=""))
