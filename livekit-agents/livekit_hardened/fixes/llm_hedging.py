@@ -26,7 +26,9 @@ class _ChatWatch(Watch[llm.LLMStream]):
     kind = "llm"
 
     def __init__(self, stream: llm.LLMStream, provider: llm.LLM[Any]) -> None:
-        self._fields, self._items = vars(stream).copy(), stream._chat_ctx.items.copy()
+        self._fields = vars(stream).copy()
+        # Once it is sent, the application may change the context, as to take a mask off.
+        self._items = [(item, _fields_of(item)) for item in stream._chat_ctx.items]
         super().__init__(stream, provider)
         self._silent_since = self._due_since
         self._awaited: object = None
@@ -50,12 +52,15 @@ class _ChatWatch(Watch[llm.LLMStream]):
     def _is_repeatable(self) -> bool:
         stream = self._stream
         options = getattr(stream, "_extra_kwargs", None)
-        is_unchanged = stream._chat_ctx.items == self._items
-        return is_unchanged and repeatable.may_ask_twice(self._provider, stream._tools, options)
+        # A wrapper on a step of this stream would lead the copy back to the first request.
+        steps = (getattr(type(stream), name, None) for name in vars(stream) if name != "aclose")
+        is_wrapped = any(map(callable, steps))
+        return not is_wrapped and repeatable.may_ask_twice(self._provider, stream._tools, options)
 
     async def _request(self) -> None:
         copy, held = object.__new__(type(self._stream)), list[llm.ChatChunk]()
-        vars(copy).update(self._fields, _event_ch=type(self._channel)())
+        context = llm.ChatContext([item.model_copy(update=was) for item, was in self._items])
+        vars(copy).update(self._fields, _chat_ctx=context, _event_ch=type(self._channel)())
         own_channel: aio.Chan[llm.ChatChunk] = copy._event_ch
         task, began = asyncio.current_task(), self._loop.time()
 
@@ -75,6 +80,13 @@ class _ChatWatch(Watch[llm.LLMStream]):
         mute(copy)
         await retire_connections(self._provider)
         await copy._main_task()
+
+
+def _fields_of(item: llm.ChatItem) -> dict[str, Any]:
+    fields = vars(item).copy()
+    if "content" in fields:
+        fields["content"] = fields["content"][:]
+    return fields
 
 
 def plan(patch: Patch) -> None:
