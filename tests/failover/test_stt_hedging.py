@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import time
+from unittest import mock
 
 import pytest
 from livekit.agents import Agent, APIConnectOptions, StopResponse, stt
@@ -170,6 +171,16 @@ async def test_the_streams_own_options_hold_on_every_connection(faults):
 
 
 @regression
+async def test_a_wrapper_on_the_stt_sees_only_the_sessions_stream(faults):
+    phone = lone(faults)
+    phone.primary.stream = wrapper = mock.Mock(wraps=phone.primary.stream)
+    async with phone:
+        phone.primary.streams[0].is_deaf = True
+        await phone.say("hello", pause=6)
+        assert (phone.heard, wrapper.call_count) == (["hello"], 1)
+
+
+@regression
 async def test_the_node_runs_once_and_what_it_withholds_is_never_sent(faults):
     phone, runs = lone(faults), []
 
@@ -278,9 +289,10 @@ async def test_a_second_connection_that_is_refused_is_dropped_quietly(faults, po
         assert (faults.visits(f"primary.{point}"), faults.still_open.count("primary")) == (2, 1)
 
 
-@pytest.mark.parametrize("why", ["unknown class", "inf", "raised timeout"])
+@pytest.mark.parametrize("why", ["unknown class", "inf", "raised timeout", "diarization"])
 async def test_who_is_not_asked_again(faults, monkeypatch, why):
     phone = lone(faults, kind=Local if why == "unknown class" else Hosted)
+    phone.primary.capabilities.diarization = why == "diarization"
     if why == "inf":
         monkeypatch.setenv("LIVEKIT_HARDENED_HEDGE_DELAY", str(math.inf))
     if why == "raised timeout":

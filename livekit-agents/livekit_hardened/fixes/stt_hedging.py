@@ -125,7 +125,9 @@ class _Hedge(Transcriber):
 
     def _open_again(self) -> RecognizeStream:
         own = self.outer
-        stream = own._stt.stream(conn_options=dataclasses.replace(own._conn_options, max_retry=0))
+        options = dataclasses.replace(own._conn_options, max_retry=0)
+        # By its class: a wrapper on the object would take this stream for the session's.
+        stream = type(own._stt).stream(own._stt, conn_options=options)
         vars(stream).update({name: vars(own)[name] for name in _OPTIONS if name in vars(own)})
         stream._needed_sr = own._needed_sr
         vars(stream)["_emit_error"] = lambda *_, **__: None  # it would count against the session

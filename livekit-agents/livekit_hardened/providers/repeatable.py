@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from livekit.agents import llm
+from livekit.agents import llm, stt
 
 from .hedging import own_hedge_delay
 
@@ -84,6 +84,8 @@ def may_ask_twice(provider: Any, tools: Sequence[object] = (), extra_kwargs: obj
                 return may_ask_twice(wrapped)
     if isinstance(provider, llm.LLM) and _has_effects(provider, tools, extra_kwargs):
         return False
+    if isinstance(provider, stt.STT) and provider.capabilities.diarization:
+        return False  # a new connection numbers the speakers afresh
     return _is_hosted(provider)
 
 
