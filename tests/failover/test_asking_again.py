@@ -1,9 +1,11 @@
 """A provider that is unusually silent is asked a second time, with no adapter and no setting."""
 
 import asyncio
+import functools
 import math
 import random
 import time
+import types
 
 import pytest
 from livekit.agents import (
@@ -18,7 +20,7 @@ from livekit.agents import (
 )
 from livekit.plugins import faults as fakes
 
-from call_rig import CallRig
+from call_rig import CallRig, said
 from failover.rigs import Rig, model
 from livekit_hardened.runtime import metrics
 from support import ends_within, events, now, other_tasks, settle
@@ -169,6 +171,47 @@ async def test_nor_a_stream_of_the_applications_that_names_an_official_model(fau
     options = {"chat_ctx": llm.ChatContext.empty(), "conn_options": APIConnectOptions()}
     await Graph(fakes.LLM(faults), tools=[], **options).collect()
     assert faults.visits("payment") == 1
+
+
+async def test_nor_a_stream_with_a_wrapper_on_a_method(faults):
+    """The wrapper would run the first stream again, which would then give its answer twice."""
+    in_turn(faults, "llm.request", 2.5, 0.5)
+    stream = fakes.LLM(faults).chat(chat_ctx=llm.ChatContext.empty())
+    stream._run = functools.partial(stream._run)
+    assert ((await stream.collect()).text, faults.visits("llm.request")) == ("All right then.", 1)
+
+
+@regression
+@pytest.mark.parametrize("how", ["a new message", "new content", "in place"])
+async def test_the_second_request_has_the_context_as_the_first_had_it(faults, how, monkeypatch):
+    context, sent = llm.ChatContext.empty(), []
+    message = context.add_message(role="user", content="card XXXX")
+    in_turn(faults, "llm.request", 9)
+    stream = fakes.LLM(faults).chat(chat_ctx=context)
+    run = type(stream)._run
+
+    async def send(self):
+        sent.append(said(self.chat_ctx))
+        await run(self)
+
+    monkeypatch.setattr(type(stream), "_run", send)
+    await settle(1)
+    if how == "a new message":
+        context.add_message(role="user", content="card 4111")
+    elif how == "new content":
+        message.content = ["card 4111"]
+    else:
+        message.content[0] = "card 4111"
+    await stream.collect()
+    assert sent == [["card XXXX"]] * 2
+
+
+async def test_a_voice_whose_options_have_changed_is_not_asked_again(faults):
+    lone = Lone(faults, "tts", "stream")
+    lone.provider._opts = options = types.SimpleNamespace(voice="Ann")
+    asyncio.get_running_loop().call_later(1, setattr, options, "voice", "Bob")
+    in_turn(faults, lone.point, 9)
+    assert await lone.seconds() == 9
 
 
 async def test_nor_one_that_is_receiving(faults):

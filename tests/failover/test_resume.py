@@ -138,6 +138,79 @@ async def test_a_late_goodbye_repeats_nothing(faults, timed):
     assert len(provider.requests) == 1
 
 
+def scripted(faults, *steps, timed=""):
+    """Each request gives so many seconds of audio, and then pauses, in turn."""
+    provider = voice(faults, timed=bool(timed))
+
+    async def speak(path, text, emitter):
+        provider.requests.append(text)
+        options = {"sample_rate": 24000, "num_channels": 1, "mime_type": "audio/pcm"}
+        emitter.initialize(request_id="r", stream=path == "stream", **options)
+        if path == "stream":
+            emitter.start_segment(segment_id="s")
+        for n, word in enumerate(timed.split()):
+            emitter.push_timed_transcript(TimedString(f"{word} ", n * WORD, (n + 1) * WORD))
+        for seconds, pause in steps[len(provider.requests) - 1]:
+            emitter.push(b"\1\0" * round(24000 * seconds))
+            emitter.flush()
+            await asyncio.sleep(pause)
+
+    provider._speak = speak
+    return provider
+
+
+async def seconds_heard(faults, provider, act):
+    call = await CallRig(faults, [TEXT], tts=provider).start()
+    await act(call.session)
+    await call.session.aclose()
+    assert call.errors == []
+    return round(call.speaker.played, 1)
+
+
+@pytest.mark.parametrize("behind", ["a sentence", "another speech", "a pause of the output"])
+async def test_a_pause_that_the_caller_cannot_hear_repeats_nothing(faults, behind):
+    long, halting, whole = [(8, 0)], [(0.5, 5), (1.5, 0)], [(2, 0)]
+    provider = scripted(faults, long, halting, whole)
+
+    async def act(session):
+        if behind == "a sentence":
+            provider.capabilities.streaming = False
+            return await session.say(SENTENCES[0] + SENTENCES[1])
+        first = session.say("Hello.")
+        await (settle() if behind == "another speech" else first)
+        reply = session.generate_reply()
+        if behind == "a pause of the output":
+            await settle(0.2)
+            session.output.audio.pause()
+            await settle(6)
+            session.output.audio.resume()
+        await reply
+
+    assert await seconds_heard(faults, provider, act) == 10
+
+
+async def test_a_second_request_that_gets_no_further_does_not_take_over(faults):
+    provider = scripted(faults, [(1.5, 6), (8.5, 0)], [(1.6, 6), (8.5, 0)])
+    assert await seconds_heard(faults, provider, lambda session: session.say(TEXT)) == 10
+
+
+@pytest.mark.parametrize(("greeting", "seconds"), [("Hello!", 1), ("4111 " * 8, 16)])
+async def test_a_slow_greeting_does_not_make_a_whole_reply_look_short(faults, greeting, seconds):
+    brisk = 5.5 if greeting == "Hello!" else 7
+    provider = scripted(faults, [(seconds, 0)], [(brisk, 12)], [(brisk, 0)])
+
+    async def act(session):
+        await session.say(greeting)
+        await session.say(TEXT)
+
+    assert await seconds_heard(faults, provider, act) == seconds + brisk
+
+
+async def test_a_last_word_that_is_timed_only_with_the_goodbye_repeats_nothing(faults):
+    provider = scripted(faults, [(10, 15)], [(3, 0)], timed=TEXT.rpartition(" ")[0])
+    assert await seconds_heard(faults, provider, lambda session: session.say(TEXT)) == 10
+
+
 @pytest.mark.parametrize("why", ["refuses", "its own class"])
 async def test_it_is_not_asked_again(faults, why):
     cls = type("Own", (fakes.TTS,), {}) if why == "its own class" else fakes.TTS

@@ -6,6 +6,7 @@ import pytest
 from livekit.agents import inference, llm
 
 from livekit_hardened.providers import repeatable
+from livekit_hardened.providers.connections import retire_connections
 from plugins.call import given
 from plugins.default_call import DefaultCall
 from plugins.inference_call import MODELS, InferenceCall
@@ -70,3 +71,17 @@ async def test_an_official_plugin_is_asked_again_on_a_new_connection(plugin, mon
         assert (len(call.replies), call.errors) == (2, [])
         assert server.requests > requests + (plugin in ("openai_chat", "elevenlabs_http"))
         server.disconnect()
+
+
+async def test_a_shared_socket_is_not_closed_under_a_request_that_awaits_its_text():
+    async with DefaultCall("elevenlabs", adapters=False) as call:
+        voice = call.session.tts
+        async with voice.stream() as waiting, voice.stream() as other:
+            await given(lambda: call.tested.primary.streams, "it has connected")
+            await given(lambda: len(voice._TTS__current_connection._context_data) == 2, "both wait")
+            await retire_connections(voice)
+            for stream in (other, waiting):
+                stream.push_text("Good morning.")
+                stream.end_input()
+                assert [audio async for audio in stream]
+        assert call.errors == []

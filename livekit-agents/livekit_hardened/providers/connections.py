@@ -20,7 +20,9 @@ async def retire_connections(provider: Any) -> None:
                 pool._connect_lock = asyncio.Lock()
     # ElevenLabs' plugin sends every request down one socket.
     if hasattr(provider, "_TTS__current_connection"):
-        if socket := provider._TTS__current_connection:
+        socket = provider._TTS__current_connection
+        # It would close under a request that is still waiting for its text.
+        if socket and socket._active_contexts.issuperset(socket._context_data):
             socket.mark_non_current()
         if provider._connection_lock.locked():
             provider._connection_lock = asyncio.Lock()

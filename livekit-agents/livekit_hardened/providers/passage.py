@@ -17,6 +17,10 @@ SENTENCE_END = re.compile(r"[.!?\u2026\u061f\u0964]\W?\s+(?=\S)|[\u3002\uff01\uf
 _SLOW_LETTER, _SLOW_SIGN = 0.11, 0.6
 # An emitter holds back the last of its audio.
 _HELD_SECONDS = 0.05
+# A brisk voice's seconds for a character, and how much longer one reading may be than another.
+_BRISK_LETTER, _LONGER_READING = 0.05, 1.2
+# ElevenLabs' plugin holds the last timed word back until the provider's goodbye.
+_LAST_WORD = re.compile(r"\S{0,20}\W*")
 
 
 class Passage:
@@ -50,7 +54,15 @@ class Passage:
         captioned -= len(_letters(text[self.start : start]))
         return Passage(start, self._offset + self.seconds, max(0, captioned))
 
-    def is_timed(self, text: str) -> bool:
+    def overlap(self, rest: Passage) -> float:
+        """For how many seconds at most `rest` says only what this has said."""
+        return (self.seconds - (rest.start - self.start) * _BRISK_LETTER) * _LONGER_READING
+
+    def lacks_words(self, text: str) -> bool:
+        """Whether its timed words show that it has not said them all."""
+        return self._is_timed(text) and not _LAST_WORD.fullmatch(text, self._reached(text))
+
+    def _is_timed(self, text: str) -> bool:
         """Whether it has timed words that spell the text. A provider may write numbers out."""
         spelt = _letters("".join(self._words))
         return bool(spelt) and _letters(text[self.start :]).startswith(spelt)
@@ -59,7 +71,7 @@ class Passage:
         """The first letter that may not have been heard."""
         places = [letter.start() for letter in LETTER.finditer(text, self.start)] + [len(text)]
         by_words = places[min(self._letters_heard(text), len(places) - 1)]
-        if self.is_timed(text):
+        if self._is_timed(text):
             return by_words
         seconds, place = self.seconds, self.start
         for character in text[self.start : places[-2:][0]]:

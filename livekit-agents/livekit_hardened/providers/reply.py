@@ -7,6 +7,7 @@ adapter lets both go on. So the stream ends quietly, and the message is marked a
 from __future__ import annotations
 
 import asyncio
+import math
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,9 @@ from typing import Any
 from livekit.agents import AgentSession, llm
 from livekit.agents.voice import agent_activity
 
-from ..aio.waiting import Task
+from ..aio.waiting import Task, now
 from ..patching import Original, Patch, Slot, upstream_is_at_least
+from ..session import playout
 from ..session.call import Call, current_claim
 from ..session.tasks import Claim, Role
 from .attempt import current_attempt
@@ -38,6 +40,15 @@ _is_cut = Slot[bool]("cut")  # on a speech, until its message is added
 def is_in_reply() -> bool:
     """Then audio is for a listener. Elsewhere it may be for a file, which a repeat would spoil."""
     return (reply := _reply.get()) is not None and not reply.is_over
+
+
+def has_audio_until() -> float:
+    """Until when the reply's listener would notice no pause, since earlier audio is to play."""
+    claim = reply.claim if (reply := _reply.get()) else None
+    if (output := claim.call.session.output.audio if claim else None) is None:
+        return -math.inf
+    heard = playout.playout_of(output)
+    return now() if heard.is_waiting else heard.audible_until()
 
 
 def join_reply() -> Reply | None:
@@ -79,5 +90,6 @@ def _mark_message(self: object, message: llm.ChatMessage, *_: object, **__: obje
 
 
 def plan(patch: Patch) -> None:
+    patch.include(playout.plan)
     patch.wrap(agent_activity, "perform_tts_inference", _perform_tts_inference)
     patch.before(AgentSession, "_conversation_item_added", _mark_message)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from functools import partial
 from typing import Any
 
@@ -29,9 +28,11 @@ enabled: set[str] = set()
 _OPTIONS = ("_opts", "_expressive", "_markup_key")
 # On a second request's stream: whether it says again what the first had begun.
 _repeats = Slot[bool]("repeats")
-# On a TTS: the fewest seconds for a word in any text that it has finished.
+# On a TTS: the fewest seconds for a word in any text that it has finished. A greeting or a number
+# takes long for its words, so only a text of some length counts, and never as a slow voice.
 _briskest = Slot[float]("briskest")
 _FASTER_THAN_ANY_VOICE, _BRISKNESS_MARGIN = 0.1, 0.85
+_USUAL_VOICE, _FEWEST_WORDS = 0.3, 8
 
 
 class _VoiceWatch(Watch[_Stream]):
@@ -39,7 +40,7 @@ class _VoiceWatch(Watch[_Stream]):
 
     def __init__(self, stream: _Stream, provider: tts.TTS[Any]) -> None:
         super().__init__(stream, provider)
-        self._passage, self._plays_until = Passage(), 0.0
+        self._passage, self._options = Passage(), _options_of(provider)
         self._has_sent = False
         self._may_resume = RESUME in enabled and reply.is_in_reply()
         self._look_at(self._due_since + self._delay)
@@ -81,7 +82,6 @@ class _VoiceWatch(Watch[_Stream]):
         type(self._channel).send_nowait(self._channel, output)
         now, before = self._loop.time(), self._passage.seconds
         self._passage.pass_on(output.frame)
-        self._plays_until = max(self._plays_until, now) + self._passage.seconds - before
         if self._second:
             self._drop_second()
         if not before:
@@ -89,33 +89,40 @@ class _VoiceWatch(Watch[_Stream]):
             self._delay = self._usual
             if not self._may_resume:
                 self.end()
-        elif output.is_final and (words := len(self._text.split())):
-            briskest = _briskest.get(self._provider) or math.inf
+        elif output.is_final and (words := len(self._text.split())) >= _FEWEST_WORDS:
+            briskest = _briskest.get(self._provider) or _USUAL_VOICE
             _briskest.set(self._provider, min(briskest, self._passage.seconds / words))
+        self._due_since = now
         if self._timer is None and self._may_resume and self._has_all_text():
-            self._look_at(self._plays_until + self._delay)
+            self._look_at(now + self._delay)
 
     # Silence
 
     def _look(self) -> None:
+        has_audio_until = reply.has_audio_until() if self._passage.seconds else self._due_since
         if not self._is_due():
             if self._has_sent and not self._passage.seconds:  # half a sentence
                 self._restart_clock()
-        elif not self._has_come(max(self._due_since, self._plays_until) + self._delay):
+        elif not self._has_come(max(self._due_since, has_audio_until) + self._delay):
             return
-        elif repeatable.may_ask_twice(self._provider):
+        elif self._is_repeatable():
             if self._passage.seconds:
                 self._end_stall()
             elif HEDGING in enabled and _repeats.get(self._stream) is None:
                 self._call_backup()
                 self._ask_again(partial(self._request, Passage()))
 
+    def _is_repeatable(self) -> bool:
+        """A new connection has the provider's options of now, which may name another voice."""
+        is_unchanged = _options_of(self._provider) == self._options
+        return is_unchanged and repeatable.may_ask_twice(self._provider)
+
     def _end_stall(self) -> None:
         rest, text = self._rest(), self._text
         # If only the provider's goodbye is late, to go on would say the end twice.
         per_word = (_briskest.get(self._provider) or _FASTER_THAN_ANY_VOICE) * _BRISKNESS_MARGIN
         is_short = self._passage.seconds < per_word * len(text.split())
-        if rest.start == len(text) or not (is_short or self._passage.is_timed(text)):
+        if rest.start == len(text) or not (is_short or self._passage.lacks_words(text)):
             return
         if self._has_backup():
             self._call_backup(wait=0)
@@ -158,7 +165,7 @@ class _VoiceWatch(Watch[_Stream]):
             return False
         is_stuck_on_it = _repeats.get(self._stream) and not rest.start
         allows_retries = self._stream._conn_options.max_retry > 0
-        return allows_retries and not is_stuck_on_it and repeatable.may_ask_twice(self._provider)
+        return allows_retries and not is_stuck_on_it and self._is_repeatable()
 
     # The second request
 
@@ -166,14 +173,19 @@ class _VoiceWatch(Watch[_Stream]):
         first, channel, task = self._stream, self._channel, asyncio.current_task()
         await retire_connections(self._provider)
         second, began, serves = self._open(passage.start), self._loop.time(), is_needed
+        held, overlap = list[tts.SynthesizedAudio](), self._passage.overlap(passage)
         if not is_needed:
             mute(second)
         async with second:
             try:
                 async for audio in second:
+                    passage.pass_on(audio.frame)
+                    held.append(audio)
                     if not serves:
                         if task is not self._second:  # it has ignored its cancellation
                             return
+                        if passage.seconds <= overlap and not audio.is_final:
+                            continue  # it may be as slow as the first, at the same place
                         serves = True
                         self._take_over()
                         unmute(second)
@@ -181,11 +193,11 @@ class _VoiceWatch(Watch[_Stream]):
                         self._count(first, self._due_since, self._passage.seconds)
                     if self._attempt and self._passage.seconds:
                         self._attempt.request.has_resumed = True
-                    passage.pass_on(audio.frame)
-                    aio.Chan.send_nowait(channel, audio)
+                    while held:
+                        aio.Chan.send_nowait(channel, held.pop(0))
             except asyncio.CancelledError:
                 if not serves:
-                    self._count(second, began, 0.0)
+                    self._count(second, began, passage.seconds)
                 raise
 
     def _open(self, start: int) -> _Stream:
@@ -220,6 +232,10 @@ def _hide_if_failed(stream: tts.ChunkedStream, task: Task) -> None:
 
 async def _nothing() -> None:
     pass
+
+
+def _options_of(provider: tts.TTS[Any]) -> dict[str, object]:
+    return dict(getattr(getattr(provider, "_opts", None), "__dict__", {}))
 
 
 def _text_of(stream: _Stream) -> str:
