@@ -9,7 +9,7 @@ from livekit.plugins import faults as fakes
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
 from midcall.line import Line
 from midcall.turns import tool
-from support import now, settle
+from support import events, settle
 
 regression = pytest.mark.regression
 INTERIM, FINAL = "interim_transcript", "final_transcript"
@@ -170,13 +170,24 @@ async def test_a_late_end_of_speech_lets_the_tool_run(faults):
     await line.end()
 
 
-async def test_a_tool_that_waits_for_the_stt_does_not_hold_up_the_close(faults):
+@pytest.mark.parametrize("event", ["user_input_transcribed", "conversation_item_added"])
+async def test_a_handler_that_may_pay_or_mask_gets_no_guessed_words(faults, event):
+    line = await stuck(faults, "pay fifteen")
+    await settle()
+    seen = events(line.session, event)
+    await settle(20)
+    assert seen == []
+    await line.end()
+
+
+@pytest.mark.parametrize("drain", [False, True])
+async def test_a_tool_that_waits_for_the_stt_does_not_hold_up_the_close(faults, drain):
     till = Till(faults)
     line = await stuck(faults, agent=till)
     await settle(7)
-    began = now()
-    await line.end()
-    assert (now(), till.paid) == (began, [])
+    line.session.shutdown(drain=drain)
+    await settle(1)
+    assert (len(line.closes), till.paid) == (1, [])
 
 
 @regression

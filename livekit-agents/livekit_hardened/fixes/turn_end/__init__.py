@@ -25,11 +25,12 @@ from ...providers.transcription.habits import turn_limit
 from ...runtime.logs import guard, logger
 from ...session import lifecycle
 from ...session.call import Call
-from ...session.filters import may_filter, overrides, providers_of
+from ...session.filters import application_handles, may_filter, overrides, providers_of
 from .guess import Guess
 
 QUIET = 6.0
 _HOOKS = ("on_user_turn_completed", "llm_node")
+_EVENTS = ("user_input_transcribed", "conversation_item_added")
 _MARGIN = 1.0  # beyond the STT's own limit, for its answer to arrive
 
 _Type = stt.SpeechEventType
@@ -127,6 +128,8 @@ class _OpenTurn:
         is_inert = isinstance(model, llm.LLM) and may_race(None, model, activity.tools)
         if is_leaving or is_theirs or not (is_inert and session.input.audio_enabled):
             return False
+        if self._interim and any(application_handles(session, event) for event in _EVENTS):
+            return False  # a handler would take the words for final ones
         return not (may_filter(activity) or any(overrides(activity.agent, h) for h in _HOOKS))
 
     def _patience(self) -> float:
@@ -199,6 +202,11 @@ def _note_agent(call: Call, event: AgentStateChangedEvent) -> None:
         guess.agent_has_spoken = True
 
 
+def _note_leaving(self: AgentActivity, *_: Any, **__: Any) -> None:
+    if guess := _guess_of(self):
+        guess.give_up()
+
+
 def _note_reply(self: AgentActivity, speech: SpeechHandle, *_: Any, **__: Any) -> None:
     is_new_reply = speech.input_details.modality == "audio" and not speech.scheduled
     if is_new_reply and (guess := _guess_of(self)) and guess.covers_next_reply():
@@ -219,6 +227,7 @@ def _execute(
 def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "agent_state_changed", _note_agent)
     patch.before(AgentActivity, "_schedule_speech", _note_reply)
+    patch.before(AgentActivity, "drain", _note_leaving)
     patch.wrap(_ToolExecutor, "execute", _execute, bare=True)
     lifecycle.on_event(patch, "conversation_item_added", _note_item)
     patch.wrap(AudioRecognition, "_on_stt_event", _on_stt_event, bare=True)

@@ -52,7 +52,7 @@ class Guess:
         if said or is_final:
             self._owed = []
             # The model could take a late "yes" for the answer to what it has asked since.
-            self._give_up(covers_for=_NEXT_TURN if is_answered else 0)
+            self.give_up(covers_for=_NEXT_TURN if is_answered else 0)
         return False
 
     def note_end_of_speech(self) -> None:
@@ -61,9 +61,9 @@ class Guess:
 
     def note_speech(self) -> None:
         self._caller_has_spoken = True
-        self._give_up()
+        self.give_up()
 
-    def _give_up(self, covers_for: float = 0) -> None:
+    def give_up(self, covers_for: float = 0) -> None:
         self._covers_until = min(self._covers_until, now() + covers_for)
         self._settle(is_right=False)
 
