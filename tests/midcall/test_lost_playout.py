@@ -167,6 +167,18 @@ async def test_an_output_that_has_been_late_is_waited_for(faults):
     await line.end()
 
 
+@pytest.mark.skipif(not hasattr(Remote, "on_playback_progressed"), reason="no such report")
+async def test_an_output_that_reports_progress_is_waited_for(faults):
+    line = await Line(faults, speaker=Remote).start()
+    speech = await say(line, 10)
+    for second in range(20):
+        await settle(1)
+        line.speaker.on_playback_progressed(started_at=0, offset=second / 2, duration=0.5)
+    assert not speech.done()
+    line.speaker.report(10)
+    await line.end()
+
+
 async def test_an_output_with_its_own_wait_is_left_alone(faults):
     line = await Line(faults, speaker=WaitsByItself).start()
     speech = await say(line, 2)

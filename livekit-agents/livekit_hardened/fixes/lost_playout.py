@@ -51,6 +51,11 @@ class _Watch:
         self._is_ending = False
         self._grace = GRACE
         self._tools: Collection[object] = ()
+        self._progressed_at = -math.inf
+        output.on("playback_progressed", self._note_progress)
+
+    def _note_progress(self, _: object) -> None:
+        self._progressed_at = now()
 
     def note_flush(self) -> None:
         activity = _AgentActivityContextVar.get(None)
@@ -76,7 +81,7 @@ class _Watch:
         output = self._output
         is_guess = isinstance(output, _AVATARS) and not output._wait_playback_start
         slack = (SLOWEST - 1) * self._playout.segment + (UNSEEN_START if is_guess else 0)
-        return self._playout.audible_until() + self._grace + slack
+        return max(self._playout.audible_until(), self._progressed_at) + self._grace + slack
 
     def set_timer(self, earliest: float = 0) -> None:
         if self._timer:
