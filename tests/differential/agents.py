@@ -225,6 +225,18 @@ class Clerk(Recorded, Agent):
         await self.call.tool("detour")
 
 
+class Bare(Clerk):
+    """Acts only through its tools."""
+
+    llm_node = Agent.llm_node
+
+    @function_tool
+    async def charge(self):
+        """Works once the caller has heard the terms."""
+        await self.session.say("These are the terms.", allow_interruptions=False)
+        return await self.call.tool("charge")
+
+
 class TurnMask(Clerk):
     async def on_user_turn_completed(self, turn_ctx, new_message):
         await self.call.work("turn hook")
@@ -252,4 +264,5 @@ class Gated(Clerk):
 def make_agent(call, part, **options):
     kind = call.plan.next_agent if part == "next" else call.plan.first_agent
     kinds = {"plain": Clerk, "turn mask": TurnMask, "stt mask": SttMask, "gated": Gated}
+    kinds["bare"] = Bare
     return kinds[kind](call, part, **options)

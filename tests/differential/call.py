@@ -86,7 +86,8 @@ class Call:
     async def run_application(self, **room):
         """A session that cannot start is closed, and a backup takes over its audio and its room."""
         self.spawn(self._follow_the_script())  # from here, to have a job's context variables
-        speaker = None if self.plan.text_only else providers.Speaker(self.faults)
+        plan = self.plan
+        speaker = None if plan.text_only else providers.Speaker(self.faults, plan.report_lag)
         for part in ("first", "backup"):
             session = self.session = self._new_session(part)
             self.shared_toolset = agents.SharedStore(self, "shared")
@@ -117,7 +118,8 @@ class Call:
         session = Session(self, **options | pkgutil.resolve_name(self.plan.providers)(self))
         self.ledger.follow(session)
         for name in typing.get_args(EventTypes):
-            session.on(name, self._note_event)
+            if name not in self.plan.ignored_events:
+                session.on(name, self._note_event)
 
         @session.on("close")
         def bill(event):

@@ -34,6 +34,8 @@ class Plan:
     toolsets: list = field(default_factory=list)
     """Any of "own" (one for each agent), "shared" (one for all) and "session"."""
     cleans_up_nodes: bool = False
+    ignored_events: list = field(default_factory=list)
+    """The application handles all others. Some fixes stand down for a handler."""
 
     moves: list = field(default_factory=list)
     """Each is [seconds to wait first, a method of `Caller`, its argument]."""
@@ -43,6 +45,8 @@ class Plan:
     """What that work waits on: also "a task" of its own, or "a model"."""
     latency: dict = field(default_factory=dict)
     """Seconds at each of the providers' points."""
+    report_lag: float = 0.0
+    """Seconds from the end of a speech's audio to the speaker's report of it."""
 
     ending: str = "aclose"
     ends_during: str = ""

@@ -1,5 +1,7 @@
 """Providers that write down all that they are sent, each in the channel of its name."""
 
+import asyncio
+
 from livekit.agents import llm, stt, tts
 from livekit.agents.voice import io
 from livekit.plugins import faults as fakes
@@ -137,6 +139,23 @@ class _RealtimeSession(RealtimeSession):
 
 
 class Speaker(fakes.AudioOutput):
+    def __init__(self, faults, lag):
+        super().__init__(faults)
+        self._lag = lag
+        if lag:
+            faults.go_silent(f"{self.label}.playout")
+
+    def _end(self, interrupted):
+        before = self.played
+        super()._end(interrupted)
+        if self._lag:
+            later = asyncio.get_running_loop().call_later
+            later(self._lag, self._report, self.played - before, interrupted)
+
+    def _report(self, heard, interrupted):
+        self._faults.note("script", "playout is reported")
+        self.on_playback_finished(playback_position=heard, interrupted=interrupted)
+
     def on_playback_finished(self, *, playback_position, **details):
         self._faults.note(self.label, "played", f"{playback_position:.3f} s")
         super().on_playback_finished(playback_position=playback_position, **details)
