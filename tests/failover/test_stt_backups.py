@@ -68,6 +68,8 @@ async def test_whisper_is_not_asked_about_several_coughs_during_a_reply(faults, 
         ({"endpointing": 3.0}, 2.2),
         ({"extra_kwargs": {"turn_end_timeout_ms": 11000}}, 10.5),
         ({"turn_detection": {"type": "semantic_vad"}}, 3.5),
+        ({"turn_detection": SimpleNamespace(type="semantic_vad")}, 3.5),
+        ({"min_turn_silence": 3000}, 2.2),
     ],
 )
 async def test_an_stt_is_not_late_before_its_own_limit(faults, mode, options, pause):

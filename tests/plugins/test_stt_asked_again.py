@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from livekit.agents import inference, utils
-from livekit.plugins import deepgram
+from livekit.plugins import deepgram, openai
 from livekit.plugins.faults import Faults
 
 from call_rig import OpenMicrophone
+from livekit_hardened.providers.transcription.habits import turn_limit
 from plugins import stt_servers
 from plugins.call import comes_true
 from plugins.inference_call import Microphone
@@ -90,3 +91,11 @@ async def test_a_healthy_one_keeps_its_only_connection(plugin):
         await call.ask(QUESTION)
         await asyncio.sleep(2.5)
         assert (len(call.heard), call.languages, call.errors) == (1, ["en"], [])
+
+
+@pytest.mark.parametrize(
+    ("detection", "limit"), [({"type": "semantic_vad"}, 6), ({"silence_duration_ms": 2500}, 2.5)]
+)
+def test_the_pause_that_openai_waits_through_is_read_from_its_options(detection, limit):
+    plugin = openai.STT(api_key="dummy", use_realtime=True, turn_detection=detection)
+    assert turn_limit(plugin, ends_turns=False) == limit

@@ -14,6 +14,9 @@ _OPTIONS = (
     "eot_timeout_ms",
     "turn_end_timeout_ms",
     "max_turn_silence",
+    "min_turn_silence",
+    "max_endpoint_delay_ms",
+    "segmentation_silence_timeout_ms",
     "end_of_utterance_silence_trigger",
     "max_silence_duration_secs",
     "vad_silence_threshold_secs",
@@ -27,10 +30,10 @@ _TURN_MODELS = ("flux", "ink-2")
 
 def turn_limit(provider: STT[Any], ends_turns: bool) -> float:
     """How long a pause it may wait through."""
-    options = {**vars(provider), **getattr(getattr(provider, "_opts", None), "__dict__", {})}
-    for group in ("extra_kwargs", "server_vad", "turn_detection"):
-        if isinstance(nested := options.get(group), dict):
-            options |= nested
+    options = vars(provider).copy()
+    for group in ("_opts", "_config", "_params", "extra_kwargs", "server_vad", "turn_detection"):
+        nested = options.get(group)
+        options |= nested if isinstance(nested, dict) else getattr(nested, "__dict__", {})
     for name in _OPTIONS:
         if isinstance(value := options.get(name, options.get(f"_{name}")), (int, float)) and value:
             is_ms = name.endswith("_ms") or value >= 10  # a name without a unit has either
