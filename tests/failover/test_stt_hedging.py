@@ -251,6 +251,17 @@ async def test_a_caller_who_keeps_trying_is_heard_though_noise_has_spent_the_bud
 
 
 @regression
+async def test_coughs_leave_a_request_for_a_sentence(faults):
+    async with lone(faults) as phone:
+        for _ in range(4):
+            await phone.cough()
+            await phone.keep_quiet(25)
+            healthy = await wait_for_words(phone, 15)
+        phone.primary.streams[0].is_deaf = True
+        assert await wait_for_words(phone, 15) - healthy == pytest.approx(2, abs=0.15)
+
+
+@regression
 async def test_words_that_were_late_long_ago_are_not_brought_back(faults):
     """They could answer a newer question, or get past a mask on the text that is off by now."""
     async with lone(faults) as phone:

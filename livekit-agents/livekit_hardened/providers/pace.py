@@ -48,12 +48,12 @@ class Pace:
             usual = sorted(self._waits)[int(len(self._waits) * _USUAL_SHARE)]
             self._delay = max(LEAST_DELAY, usual * _MARGIN)
 
-    def take_extra(self) -> bool:
+    def take_extra(self, *, may_overdraw: bool = False) -> bool:
         """Whether the budget allows a second request now. If so, it is counted as sent.
 
         The next has to wait for a prompt answer, or many slow ones: the model may always be slow.
         """
-        if self._credit < 1 or self._answers_owed > 0:
+        if self._credit < 1 - may_overdraw or self._answers_owed > 0:
             return False
         self._credit -= 1
         self._answers_owed = _SLOW_ANSWERS_AFTER_EXTRA

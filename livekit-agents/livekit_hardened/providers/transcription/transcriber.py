@@ -178,7 +178,8 @@ class Transcriber(ABC):
 
     def may_ask_itself(self, serving: Connection, overdue: list[Utterance]) -> bool:
         """Within the budget. Noise can spend that, so a caller who keeps trying goes beyond it."""
-        if not serving.pace or serving.pace.take_extra():
+        is_sentence = any(u.end - u.start > limits.SHORT_SOUND for u in overdue)
+        if not serving.pace or serving.pace.take_extra(may_overdraw=is_sentence):
             return bool(serving.pace)
         if all(utterance.tries < self._tries_needed for utterance in overdue):
             return False
