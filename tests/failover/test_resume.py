@@ -189,6 +189,21 @@ async def test_a_pause_that_the_caller_cannot_hear_repeats_nothing(faults, behin
     assert await seconds_heard(faults, provider, act) == 10
 
 
+async def test_nor_does_it_bring_in_a_backup(faults):
+    slow = [(0, 6), (1, 0)]
+    provider = scripted(faults, [(10, 0)], [(1, 0)], slow, slow, [(1, 0)])
+    backup = voice(faults, "backup")
+    provider.capabilities.streaming = False
+
+    async def act(session):
+        session.say("Hello.")
+        await settle()
+        await session.generate_reply()
+
+    heard = await seconds_heard(faults, tts.FallbackAdapter([provider, backup]), act)
+    assert (round(heard), len(backup.requests)) == (13, 0)
+
+
 async def test_a_second_request_that_gets_no_further_does_not_take_over(faults):
     provider = scripted(faults, [(1.5, 6), (8.5, 0)], [(1.6, 6), (8.5, 0)])
     assert await seconds_heard(faults, provider, lambda session: session.say(TEXT)) == 10

@@ -15,6 +15,7 @@ from ..runtime.logs import logger
 from ..session import lifecycle
 from . import repeatable, reply
 from .connections import retire_connections
+from .pace import BACKUP_DELAY
 from .passage import LETTER, SENTENCE_END, Passage
 from .plugins import report_usage, tts_usage
 from .watch import Watch, mute, unmute, watch_of, watch_streams
@@ -99,17 +100,18 @@ class _VoiceWatch(Watch[_Stream]):
     # Silence
 
     def _look(self) -> None:
-        has_audio_until = reply.has_audio_until() if self._passage.seconds else self._due_since
+        heard_at = reply.has_audio_until()
+        silent_since = max(self._due_since, heard_at) if self._passage.seconds else self._due_since
         if not self._is_due():
             if self._has_sent and not self._passage.seconds:  # half a sentence
                 self._restart_clock()
-        elif not self._has_come(max(self._due_since, has_audio_until) + self._delay):
+        elif not self._has_come(silent_since + self._delay):
             return
         elif self._is_repeatable():
             if self._passage.seconds:
                 self._end_stall()
             elif HEDGING in enabled and _repeats.get(self._stream) is None:
-                self._call_backup()
+                self._call_backup(max(0.0, heard_at - self._loop.time()) + BACKUP_DELAY)
                 self._ask_again(partial(self._request, Passage()))
 
     def _is_repeatable(self) -> bool:
