@@ -180,3 +180,21 @@ async def test_misuse_is_named():
             async with Call(Teller) as call:
                 call.break_at(moment, provider, "fails")
                 await ask(call)
+
+
+async def test_each_call_has_a_new_processes_budget_for_extra_requests():
+    waits = set()
+    for _ in range(5):
+        async with Call(serve()) as call:
+            call.break_at("caller speaks", "llm", "stalls")
+            await call.say("Hello.")
+        waits.add(round(call.longest_dead_air))
+    assert len(waits) == 1
+
+
+@pytest.mark.parametrize("provider", ["llm", "tts"])
+async def test_a_reply_that_breaks_off_for_good_is_no_answer(provider):
+    async with Call(serve(), allow=["unanswered"]) as call:
+        call.break_at("caller speaks", provider, "drops", for_good=True)
+        await call.say("Hello.", "We close at ten.")
+    assert (call.heard, call.longest_dead_air) == (["We"], math.inf)

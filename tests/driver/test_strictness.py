@@ -70,7 +70,7 @@ async def test_a_model_that_stays_silent_leaves_the_turn_unanswered():
 
 
 async def test_a_model_that_has_begun_is_not_tried_again():
-    async with Call(limited()) as call:
+    async with Call(limited(), allow=["unanswered"]) as call:
         call.faults.fail("llm.chunk", times=1)
         assert await call.say("Hello.", "Good day.") == "Good"
 

@@ -15,6 +15,7 @@ from livekit.agents import (
     UserInputTranscribedEvent,
     stt,
 )
+from livekit.agents.voice import agent_activity
 
 from ..audio import AudioInput, tone
 from ..script import Faults
@@ -60,6 +61,7 @@ class Line:
         self._has_speaker = False
         self.failed_at = -math.inf
         """When a provider last gave up on a reply."""
+        self._failed_step: object = None
         self.replied_at = self.reply_began = -math.inf
         """When a speech that had been heard last entered the history, and when it began to play."""
         self.error_at = -math.inf
@@ -105,7 +107,7 @@ class Line:
             self._ears[identity].cut_off()
 
     def note_failure(self) -> None:
-        self.failed_at = now()
+        self.failed_at, self._failed_step = now(), _running_step()
 
     def _on_error(self, event: ErrorEvent) -> None:
         if not getattr(event.error, "recoverable", True):
@@ -115,7 +117,8 @@ class Line:
 
     def _on_item(self, event: ConversationItemAddedEvent) -> None:
         is_reply = event.item.type == "message" and event.item.role == "assistant"
-        if is_reply and self.speaker.take_played_speech():  # it may be added with no audio
+        was_heard = is_reply and self.speaker.take_played_speech()  # it may be added with no audio
+        if was_heard and _running_step() != self._failed_step:  # and is not what broke off
             self.replied_at, self.reply_began = now(), self.speaker.speech_began
 
     def _on_transcript(self, event: UserInputTranscribedEvent) -> None:
@@ -124,3 +127,9 @@ class Line:
 
     def _on_close(self, event: CloseEvent) -> None:
         self.close_event = event
+
+
+def _running_step() -> object:
+    """Outside a speech, it equals no other."""
+    speech = agent_activity._SpeechHandleContextVar.get(None)
+    return (speech.id, speech.num_steps) if speech else object()

@@ -11,6 +11,8 @@ from typing import Any
 from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm, stt, tts, vad
 from livekit.agents.voice.agent_activity import AgentActivity
 
+from livekit_hardened.providers import pace
+
 from ..llm import LLM
 from ..realtime import RealtimeModel
 from ..script import Faults
@@ -66,6 +68,8 @@ class StandIns:
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
+        # As in a new process, or earlier calls would have spent the budget for extra requests.
+        patches.assign(pace, "_paces", type(pace._paces)())
 
         def on_new_class(cls: type, /, **_: Any) -> None:
             self._replace_constructors(cls)
