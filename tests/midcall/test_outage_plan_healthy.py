@@ -135,3 +135,24 @@ async def test_a_test_of_the_stt_that_proves_nothing_ends_no_call(faults, why):
 def test_an_agent_is_not_taken_for_its_session(use):
     with pytest.raises(TypeError, match="AgentSession, not Agent"):
         use(Agent(instructions=""))
+
+
+async def test_the_second_try_gives_way_to_the_applications_own(faults):
+    def ask_again(_):
+        faults.delay("llm.request", 1.5)
+        asyncio.get_running_loop().call_later(1, call.session.generate_reply)
+
+    call = await planned(faults, [ToolCall("take_note")] * 3)
+    call.session.on("error", ask_again)
+    faults.fail("llm.request", REFUSED, times=1)
+    await call.say(wait=15)
+    assert (steps(call), faults.visits("tool")) == (["retry"], 1)
+    await call.end()
+
+
+async def test_a_second_try_that_only_runs_a_tool_has_answered(faults):
+    call = await planned(faults, [ToolCall("take_note")] * 2)
+    faults.fail("llm.request", REFUSED, times=1)
+    await call.say()
+    assert (steps(call), faults.visits("tool"), call.closes) == (["retry"], 1, [])
+    await call.end()

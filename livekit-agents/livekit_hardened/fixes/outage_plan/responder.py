@@ -21,7 +21,8 @@ from ...session.ownership import spawn_for
 from ...session.playout import playout_of
 from ...session.record import Record
 from ...session.silence import causes, owed
-from ...session.silence.clock import BREATH, Lost
+from ...session.silence.clock import BREATH
+from ...session.silence.due import Lost
 from ...session.state import state_of
 from ...session.tasks import Role
 from . import aside, line

@@ -7,13 +7,14 @@ import contextvars
 from typing import Any, NamedTuple
 
 from livekit.agents import SpeechCreatedEvent, llm
+from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ...patching import Slot
 from ...providers.repeatable import may_race
 from ...session.call import Call
 from ...session.silence import causes, owed
-from ...session.silence.clock import Lost
+from ...session.silence.due import Lost
 
 
 class _Request(NamedTuple):
@@ -31,6 +32,7 @@ class SecondTry:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._options: dict[str, Any] = {}
+        self._latest: SpeechHandle | None = None
 
     def note_request(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -38,6 +40,8 @@ class SecondTry:
     def note_reply(self, event: SpeechCreatedEvent) -> None:
         """A realtime model's own reply comes with no request."""
         options, self._options = self._options, {}
+        if event.user_initiated:
+            self._give_way()
         is_a_tools = asyncio.current_task() in causes.running_tools(self._call)
         if (activity := self._call.session._activity) and not is_a_tools:
             _request.set(
@@ -66,8 +70,16 @@ class SecondTry:
         if message and (chat_ctx := options.get("chat_ctx")):
             options["chat_ctx"] = chat_ctx = chat_ctx.copy()
             chat_ctx.insert(message)
-        _request.clear(request.context.run(activity._generate_reply, **options))
+        self._latest = request.context.run(activity._generate_reply, **options)
+        _request.clear(self._latest)
         return True
+
+    def _give_way(self) -> None:
+        """The application may ask again too, and then both replies could call the same tool."""
+        speech, self._latest = self._latest, None
+        is_under_way = self._call.session.agent_state == "speaking"
+        if speech and not (is_under_way or speech.chat_items or causes.running_tools(self._call)):
+            speech.interrupt(force=True)
 
 
 def has_repeatable_model(activity: AgentActivity) -> bool:

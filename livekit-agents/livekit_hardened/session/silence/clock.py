@@ -12,10 +12,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from ...aio.waiting import Task, now
+from ...aio.waiting import Task
 from ...runtime import metrics, settings
 from ...runtime.logs import guard
 from ..call import Call
@@ -25,6 +24,7 @@ from ..stall import Cause, Stall
 from . import causes, owed
 from .causes import Culprit
 from .deafness import Deafness, Tries
+from .due import Due, Lost
 
 BREATH = 2.0
 """A caller who goes on sooner than this had not finished."""
@@ -38,21 +38,6 @@ SHORTEST_TIMER = 0.01
 
 
 @dataclass
-class Lost:
-    """A reply is still owed, though nothing is running."""
-
-    culprit: Culprit
-    speech: SpeechHandle | None = None
-    is_certain: bool = True
-    """Otherwise the sound may have been noise, or the silence may be meant."""
-    at: float = field(default_factory=now)
-
-    @property
-    def may_be_noise(self) -> bool:
-        return self.culprit.cause == "stt" and not self.is_certain
-
-
-@dataclass
 class _Wait:
     """One silence, which lasts until the caller hears something or nothing more is owed."""
 
@@ -63,20 +48,15 @@ class _Wait:
     """What was running when the caller last spoke."""
 
 
-class Clock:
+class Clock(Due):
     """One for each `start()` of a session."""
 
     def __init__(self, call: Call) -> None:
-        self.session, self._call, self._record = call.session, call, call.part(Record)
+        super().__init__(call.session)
+        self._call, self._record = call, call.part(Record)
         self.on_owed: Callable[[], object] = lambda: None
         """Called whenever `is_timing_a_wait` may have become true."""
         self.on_stall: Callable[[Stall], object] = lambda _: None
-        self.handoffs: list[Task] = []
-        self.server_owes: AgentActivity | None = None
-        """Its realtime model should reply unasked, so nothing is running."""
-        self.reply_has_begun = False
-        """Since the realtime model last said that the caller had begun."""
-        self.lost: Lost | None = None
         self.deafness = Deafness(self.session, self._suspect_the_stt)
         self._turn_ended_at = -math.inf
         """Of the latest turn, while anything is owed."""
@@ -260,45 +240,10 @@ class Clock:
         self._record.unanswered_turns += turns
         metrics.UNANSWERED_TURNS.record(turns)
 
-    def _is_certain(self) -> bool:
-        activity = self.session._activity
-        if activity is None or owed.has_speech(activity):
-            return True
-        if self.lost is not None:
-            return self.lost.is_certain
-        return not owed.greeting_hook(activity)  # `on_enter` may let the caller speak first
-
     def _note_outage(self) -> None:
         self._record.in_outage = self._wait.reported not in (None, "tool") and self._is_certain()
 
     # The clock
-
-    def _is_owed(self) -> bool:
-        activity = self.session._activity
-        is_due = self.lost or self._is_handing_off()
-        if not is_due and activity is not None:
-            is_due = (
-                owed.is_replying(activity)
-                or owed.turn_detection(activity) is not None
-                or self.server_owes is activity
-            )
-        return bool(is_due) and owed.may_speak(self.session)
-
-    def _is_handing_off(self) -> bool:
-        # Without the lock, a handoff only waits for `on_enter`.
-        return bool(self.handoffs) and self.session._activity_lock.locked()
-
-    def _is_deliberate(self) -> bool:
-        """Nobody is there yet, the caller is being given time to go on, or the reply is paused."""
-        activity, output = self.session._activity, self.session.output.audio
-        if owed.caller_is_absent(self.session):
-            return True
-        if activity is None or output is None or owed.turn_hook(activity):
-            return False
-        paused = playout_of(output).paused_at is not None and activity._current_speech is not None
-        if not paused and (owed.is_replying(activity) or not owed.turn_detection(activity)):
-            return False
-        return not self._is_handing_off() and causes.in_turn_detector(activity) is None
 
     def _expects_a_turn(self) -> bool:
         return self._loop.time() <= self._caller_stopped_at + TRANSCRIPT_WAIT
@@ -409,14 +354,3 @@ class Clock:
             self._set_timer()
         if stall:
             self.on_stall(stall)
-
-    def culprit(self) -> Culprit:
-        with guard("naming a stall"):
-            handoffs = self.handoffs if self._is_handing_off() else []
-            if culprit := causes.find(self.session, handoffs):
-                return culprit
-            if self.lost:
-                return self.lost.culprit
-            if self.server_owes:
-                return causes.realtime_model(self.server_owes)
-        return causes.UNKNOWN

@@ -15,7 +15,8 @@ from ...patching import Original, Patch, Slot
 from ..stall import EMPTY_REPLY, Cause
 from . import causes, owed
 from .causes import Culprit
-from .clock import Clock, Lost
+from .clock import Clock
+from .due import Lost
 
 
 @dataclass
@@ -75,6 +76,8 @@ def _note_end(
         model = causes.model(activity)._replace(error=EMPTY_REPLY)
         # It may have been told to stay silent, as while it waits on hold.
         reply.clock.lose(Lost(model, speech=self, is_certain=False))
+    elif reply.clock.lost and reply.clock.lost.speech:  # made good, if only by a silent tool
+        reply.clock.lost = None
 
 
 def _failure(
