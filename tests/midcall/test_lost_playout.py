@@ -5,14 +5,12 @@ import random
 import time
 
 import pytest
-from livekit.agents import Agent
+from livekit.agents import Agent, FlushSentinel, RunContext, function_tool, llm
 from livekit.agents.voice import io
 from livekit.agents.voice.avatar import QueueAudioOutput
 from livekit.agents.voice.transcription import TranscriptSynchronizer
-from livekit.plugins import faults as fakes
 
 from midcall.line import Line
-from midcall.turns import tool
 from support import ends_within, now, settle
 
 regression = pytest.mark.regression
@@ -138,14 +136,26 @@ async def test_an_output_that_is_only_slow_ends_its_own_speech(faults, speaker, 
     await line.end()
 
 
-async def test_a_tool_that_awaits_playout_waits_for_the_report(faults):
-    async def pay():
-        await line.session.say("word " * 20)
+@pytest.mark.parametrize("speech_is_older", [False, True])
+async def test_a_tool_that_awaits_playout_waits_for_the_report(faults, speech_is_older):
+    @function_tool
+    async def pay(context: RunContext):
+        await (context.wait_for_playout() if speech_is_older else line.session.say("word " * 20))
         paid.append(now())
 
-    line, paid = Line(faults, [fakes.ToolCall("pay")], speaker=Remote), []
-    await line.start(Agent(instructions="", tools=[tool("pay", pay)]))
-    await line.say("pay", wait=2)
+    class Teller(Agent):
+        async def llm_node(self, *_):
+            if speech_is_older:
+                yield "word " * 20
+                yield FlushSentinel()
+                await settle(1)
+            yield llm.ChatChunk(id="", delta=llm.ChoiceDelta(tool_calls=[call]))
+
+    line, paid = Line(faults, speaker=Remote), []
+    call = llm.FunctionToolCall(name="pay", arguments="{}", call_id="call")
+    await line.start(Teller(instructions="", tools=[pay]))
+    line.session.generate_reply()
+    await settle(2)
     line.speaker.begin()
     await settle(60)
     line.speaker.report(2)

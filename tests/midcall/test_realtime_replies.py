@@ -10,6 +10,7 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults.audio import tone
 from livekit.plugins.faults.realtime import RealtimeSession
 
+from livekit_hardened import OutagePlan, set_outage_plan
 from livekit_hardened.confirm.scripted import speak_unheard
 from midcall.line import Line
 from midcall.turns import tool
@@ -248,6 +249,16 @@ async def test_not_after_a_refusal_on_purpose_nor_for_another_requests_error(fau
     line.session.generate_reply()
     await settle(30)
     assert len(model.requests) == 1
+    await line.end()
+
+
+@regression
+@pytest.mark.parametrize("outcome", ["refused", "fails"])
+async def test_an_outage_plan_does_not_double_it(faults, outcome):
+    line, model = await start(faults, outcome)
+    set_outage_plan(line.session, OutagePlan())
+    await line.say("hello", wait=20)
+    assert (len(model.requests), line.replies) == (2, ["All right then."])
     await line.end()
 
 

@@ -63,13 +63,12 @@ async def test_final_words_with_no_end_of_speech(faults, options):
     await line.end()
 
 
-@regression
 @pytest.mark.parametrize("after", [6.1, 6.7, 12])
 @pytest.mark.parametrize(
     ("interim", "late", "is_news"),
     [
-        ("book a table", "Book a table.", False),
-        ("我要订位", "我要订位。", False),
+        pytest.param("book a table", "Book a table.", False, marks=regression),
+        pytest.param("我要订位", "我要订位。", False, marks=regression),
         ("pay fifteen", "Pay fifty.", True),
         ("pay sixty", "Pay six.", True),
         ("pay 150", "Pay 1.50.", True),
@@ -144,7 +143,6 @@ async def test_half_a_sentence_sets_off_no_tool(faults, pause, is_heard):
     await line.end()
 
 
-@regression
 @pytest.mark.parametrize("late", ["Yes.", "Yes please."])
 async def test_late_words_do_not_answer_what_the_agent_has_asked_since(faults, late):
     till = Till(faults)

@@ -59,7 +59,7 @@ class _Watch:
 
     def note_flush(self) -> None:
         activity = _AgentActivityContextVar.get(None)
-        self._tools = _RunningTasks.get(activity.session, ()) if activity else ()
+        self._tools = _RunningTasks.setdefault(activity.session, {}) if activity else ()
         self._length = self._playout.segment or None
         if self._stop_intercepting is None:  # subclasses do not call the base class's
             self._stop_intercepting = intercept(self._output, "clear_buffer", self._clear)

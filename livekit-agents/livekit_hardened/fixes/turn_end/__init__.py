@@ -10,6 +10,7 @@ Affects: every supported release.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from livekit.agents import AgentStateChangedEvent, ConversationItemAddedEvent, RunContext, llm, stt
@@ -170,19 +171,15 @@ def _on_stt_event(
     return original(self, ev, *args, **kwargs) if is_admitted else asyncio.sleep(0)
 
 
-def _note_speech(self: AgentActivity, *_: Any, **__: Any) -> None:
-    if turn := _turn.get(self._audio_recognition):
-        turn.note_speech()
+def _passing_on(note: Callable[[_OpenTurn], None]) -> Callable[..., None]:
+    def pass_on(self: AgentActivity, *_: Any, **__: Any) -> None:
+        if turn := _turn.get(self._audio_recognition):
+            note(turn)
+
+    return pass_on
 
 
-def _note_quiet(self: AgentActivity, *_: Any, **__: Any) -> None:
-    if turn := _turn.get(self._audio_recognition):
-        turn.note_quiet()
-
-
-def _forget(self: AgentActivity, *_: Any, **__: Any) -> None:
-    if turn := _turn.get(self._audio_recognition):
-        turn.forget()
+_forget = _passing_on(_OpenTurn.forget)
 
 
 def _note_item(call: Call, event: ConversationItemAddedEvent) -> None:
@@ -231,7 +228,7 @@ def plan(patch: Patch) -> None:
     patch.wrap(_ToolExecutor, "execute", _execute, bare=True)
     lifecycle.on_event(patch, "conversation_item_added", _note_item)
     patch.wrap(AudioRecognition, "_on_stt_event", _on_stt_event, bare=True)
-    patch.before(AgentActivity, "on_start_of_speech", _note_speech)
-    patch.before(AgentActivity, "on_end_of_speech", _note_quiet)
+    patch.before(AgentActivity, "on_start_of_speech", _passing_on(_OpenTurn.note_speech))
+    patch.before(AgentActivity, "on_end_of_speech", _passing_on(_OpenTurn.note_quiet))
     for method in ("clear_user_turn", "commit_user_turn", "_close_session"):
         patch.before(AgentActivity, method, _forget)
