@@ -226,14 +226,16 @@ async def test_quiet_counts_from_the_end_of_the_callers_sound(faults):
 
 
 @regression
-@pytest.mark.parametrize("whose", ["application", "provider"])
+@pytest.mark.parametrize("whose", ["application", "provider", "adapter"])
 async def test_a_longer_limit_is_waited_for(faults, whose):
-    provider, handling = ScriptedSTT(faults), {}
+    provider, options = ScriptedSTT(faults), {}
     if whose == "provider":
         provider.eot_timeout_ms = 10_000
+    elif whose == "adapter":
+        options["stt"] = stt.FallbackAdapter([provider])
     else:
-        handling = {"endpointing": {"max_delay": 10}}
-    line = await stuck(faults, provider=provider, turn_handling=handling)
+        options["turn_handling"] = {"endpointing": {"max_delay": 10}}
+    line = await stuck(faults, provider=provider, **options)
     await settle(9.9)
     assert line.said_by("user") == []
     await settle(4)

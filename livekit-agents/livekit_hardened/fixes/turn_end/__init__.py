@@ -136,8 +136,12 @@ class _OpenTurn:
     def _patience(self) -> float:
         endpointing = self._recognition._endpointing
         decides = self._recognition._turn_detection_mode == "stt"
-        own = (turn_limit(each, decides) + _MARGIN for each in providers_of(self._activity.stt))
-        return max(QUIET, endpointing.min_delay, endpointing.max_delay, *own)
+        providers = providers_of(self._activity.stt)
+        own = [turn_limit(each, decides) for each in providers]
+        # Until its timeout, an adapter takes its STT for healthy. Then a backup may have the words.
+        own += [a._attempt_timeout for a in providers if isinstance(a, stt.FallbackAdapter)]
+        longest = max(own, default=0) + _MARGIN
+        return max(QUIET, endpointing.min_delay, endpointing.max_delay, longest)
 
     def _end(self) -> None:
         recognition, words, lacks_end = self._recognition, self._interim, self._lacks_end
