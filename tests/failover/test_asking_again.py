@@ -162,6 +162,18 @@ async def test_nor_is_a_model_with_tools_of_its_own_asked_again(faults):
     assert faults.visits("llm.request") == 1
 
 
+@pytest.mark.parametrize(
+    ("extra", "visits"),
+    [({"extra_body": {"mcp_servers": ["bank"]}}, 1), ({"tools": ["search"]}, 1), ({}, 2)],
+)
+async def test_options_that_a_plugin_keeps_in_a_closure_count_too(faults, extra, visits):
+    in_turn(faults, "llm.request", 9)
+    stream = fakes.LLM(faults).chat(chat_ctx=llm.ChatContext.empty())
+    stream._create_anthropic_stream = lambda: extra
+    await stream.collect()
+    assert faults.visits("llm.request") == visits
+
+
 async def test_nor_a_stream_of_the_applications_that_names_an_official_model(faults):
     class Graph(llm.LLMStream):
         async def _run(self):

@@ -10,6 +10,7 @@ from livekit.agents import llm
 from livekit.plugins import google
 from livekit.plugins.faults import Faults
 
+from livekit_hardened.providers import repeatable
 from plugins.call import PATIENCE, Pair, PluginCall, comes_true, given
 from plugins.default_call import LLMS
 from plugins.gemini_server import Gemini
@@ -54,6 +55,15 @@ async def test_a_healthy_gemini_serves_whole_turns():
     async with Bank(Gemini, OpenAI) as bank:
         assert [await bank.ask(), await bank.ask()] == ["primary"] * 2
         assert (bank.primary.refusals, bank.backup.requests, bank.tool_runs) == (0, 0, 2)
+
+
+@regression
+async def test_a_silent_gemini_with_function_tools_is_asked_again(monkeypatch):
+    monkeypatch.setattr(repeatable, "_split", lambda _: ("googleapis.com", ""))  # as if hosted
+    async with Bank(Gemini, OpenAI, attempt_timeout=5) as bank:
+        bank.primary.fault, bank.primary.strikes_left = "silent", 1
+        assert await bank.ask() == "primary"
+        assert (bank.primary.hits["silent"], bank.primary.refusals, bank.tool_runs) == (1, 0, 1)
 
 
 async def test_gemini_refuses_the_chain_of_a_primary_that_has_failed():

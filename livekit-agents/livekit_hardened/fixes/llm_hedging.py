@@ -7,6 +7,7 @@ serves. See docs/failover.md. Affects: every supported release.
 from __future__ import annotations
 
 import asyncio
+import inspect
 from typing import Any
 
 from livekit.agents import llm
@@ -18,6 +19,9 @@ from ..providers.connections import retire_connections
 from ..providers.plugins import awaited_by_plugin, has_content
 from ..providers.watch import Watch, is_copy, mute, unmute, watch_streams
 from ..session import lifecycle
+
+# They overwrite that option with the stream's tools.
+_PUT_TOOLS_IN_OPTIONS = ("livekit.plugins.anthropic.", "livekit.plugins.google.llm")
 
 
 class _ChatWatch(Watch[llm.LLMStream]):
@@ -51,11 +55,12 @@ class _ChatWatch(Watch[llm.LLMStream]):
 
     def _is_repeatable(self) -> bool:
         stream = self._stream
-        options = getattr(stream, "_extra_kwargs", None)
         # A wrapper on a step of this stream would lead the copy back to the first request.
         steps = (getattr(type(stream), name, None) for name in vars(stream) if name != "aclose")
         is_wrapped = any(map(callable, steps))
-        return not is_wrapped and repeatable.may_ask_twice(self._provider, stream._tools, options)
+        return not is_wrapped and repeatable.may_ask_twice(
+            self._provider, stream._tools, _options_of(stream)
+        )
 
     async def _request(self) -> None:
         copy, held = object.__new__(type(self._stream)), list[llm.ChatChunk]()
@@ -80,6 +85,16 @@ class _ChatWatch(Watch[llm.LLMStream]):
         mute(copy)
         await retire_connections(self._provider)
         await copy._main_task()
+
+
+def _options_of(stream: llm.LLMStream) -> dict[str, Any]:
+    """What its plugin sends beside the context and the stream's tools."""
+    options = dict(getattr(stream, "_extra_kwargs", None) or {})
+    if request := getattr(stream, "_create_anthropic_stream", None):
+        options = dict(inspect.getclosurevars(request).nonlocals["extra"])
+    if stream._tools and type(stream).__module__.startswith(_PUT_TOOLS_IN_OPTIONS):
+        options.pop("tools", None)
+    return options
 
 
 def _fields_of(item: llm.ChatItem) -> dict[str, Any]:
