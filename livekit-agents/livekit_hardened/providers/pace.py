@@ -23,7 +23,7 @@ _SLOW_ANSWERS_AFTER_EXTRA = 20
 _MOST_MODELS = 100
 
 # For each event loop, so that jobs in threads need no lock.
-_paces: weakref.WeakKeyDictionary[object, dict[tuple[str, str, str], Pace]]
+_paces: weakref.WeakKeyDictionary[object, dict[tuple[type, str, str], Pace]]
 _paces = weakref.WeakKeyDictionary()
 
 
@@ -64,7 +64,7 @@ class Pace:
 def pace_of(kind: str, provider: Any) -> Pace:
     """Shared by the providers of one class and model, since each call may make its own."""
     paces = _paces.setdefault(asyncio.get_running_loop(), {})
-    key = kind, provider.label, provider.model
+    key = type(provider), provider.label, provider.model
     if (pace := paces.get(key)) is None:
         if len(paces) >= _MOST_MODELS:
             del paces[next(iter(paces))]

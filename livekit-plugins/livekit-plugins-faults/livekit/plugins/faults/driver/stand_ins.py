@@ -11,8 +11,6 @@ from typing import Any
 from livekit.agents import NOT_GIVEN, Agent, AgentSession, llm, stt, tts, vad
 from livekit.agents.voice.agent_activity import AgentActivity
 
-from livekit_hardened.providers import pace
-
 from ..llm import LLM
 from ..realtime import RealtimeModel
 from ..script import Faults
@@ -56,6 +54,8 @@ class StandIns:
         self._on_failure = on_failure
         self._is_building = False
         self._on_new: list[Callable[[Any], None]] = []
+        # Classes of this call's own: the budget for extra requests goes by a provider's class.
+        self._in_module = functools.cache(_in_module)
 
     def make(self, base: type) -> Any:
         return self._become(object.__new__(_STAND_INS[base]), base, __name__)
@@ -68,8 +68,6 @@ class StandIns:
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
-        # As in a new process, or earlier calls would have spent the budget for extra requests.
-        patches.assign(pace, "_paces", type(pace._paces)())
 
         def on_new_class(cls: type, /, **_: Any) -> None:
             self._replace_constructors(cls)
@@ -147,9 +145,9 @@ class StandIns:
         stand_in: Any = _stand_in_for(replaces)
         model_name = _model_name_of(provider)
         try:
-            provider.__class__ = _in_module(module, stand_in)
+            provider.__class__ = self._in_module(module, stand_in)
         except TypeError:
-            provider.__class__ = _in_module(module, _Layout, stand_in)
+            provider.__class__ = self._in_module(module, _Layout, stand_in)
         count = 1 + sum(other.kind == stand_in.kind for other in self.by_name.values())
         name = stand_in.kind + (str(count) if count > 1 else "")
         provider.__init__(Wire(self._faults, stand_in.kind), name=name, **options)
@@ -211,7 +209,6 @@ class _Layout(ABC):  # noqa: B024
     """Python changes an object's class only to one whose first bases are laid out alike."""
 
 
-@functools.cache
 def _in_module(module: str, *bases: type) -> type:
     return type(bases[-1].__name__, bases, {"__module__": module})
 
