@@ -27,9 +27,15 @@ KINDS = (
     "change the body",
 )
 FIXES = [fix.name for fix in status()]
-SAMPLE = 5
-"""Of each kind of edit."""
+SAMPLE = 4
+"""Of the fixes to disable, and of each kind of edit. `SEED` changes it."""
+WANTED = os.environ.get("EDITS", "")
+"""`all`, or a part of the names of the edits to try, in place of a sample."""
 WORKERS = min(os.cpu_count(), 4)
+
+
+def shuffled(items):
+    return random.Random(os.environ.get("SEED", "0")).sample(items, len(items))
 
 
 def copy_upstream(folder):
@@ -104,7 +110,8 @@ def test_the_unedited_copy_works(unedited):
 
 
 def test_each_fix_works_in_any_order_and_without_any_other(outcomes, unedited):
-    set_ups = [{"reverse": True}, *({"disable": fix} for fix in unedited["results"])]
+    fixes = shuffled(list(unedited["results"]))[: None if WANTED == "all" else SAMPLE]
+    set_ups = [{"reverse": True}, *({"disable": fix} for fix in fixes)]
     results = outcomes([({}, FIXES, set_up) for set_up in set_ups])
     assert [
         (s, d) for s, r in zip(set_ups, results, strict=True) if (d := differences(r, unedited))
@@ -116,12 +123,16 @@ def test_there_are_edits_of_every_kind(edits):
     assert [kind for kind in KINDS if sum(name.startswith(kind) for name in names) < 4] == []
 
 
-def chosen(edits, wanted):
-    """All, those with `wanted` in their name, or a sample that changes with `SEED`."""
-    if wanted:
-        return [edit for edit in edits if wanted == "all" or wanted in edit.name]
-    edits = random.Random(os.environ.get("SEED", "0")).sample(edits, len(edits))
+def chosen(edits):
+    if WANTED:
+        return [edit for edit in edits if WANTED == "all" or WANTED in edit.name]
+    edits = shuffled(edits)
     return [e for kind in KINDS for e in [e for e in edits if e.name.startswith(kind)][:SAMPLE]]
+
+
+def observed(edit):
+    """An edit to what most fixes share shows in a few of them."""
+    return edit.fixes if WANTED else shuffled(sorted(edit.fixes))[: 2 * SAMPLE]
 
 
 def test_comments_and_docstrings_change_nothing(copies, outcomes, unedited):
@@ -146,8 +157,8 @@ def test_without_source_nothing_stands_down_but_a_new_body_is_noticed(tmp_path, 
 
 
 def test_each_edit_is_harmless_or_noticed(edits, outcomes, unedited):
-    edits = chosen(edits, os.environ.get("EDITS", ""))
-    results, problems = outcomes([(edit.files, edit.fixes, {}) for edit in edits]), []
+    edits = chosen(edits)
+    results, problems = outcomes([(edit.files, observed(edit), {}) for edit in edits]), []
     for edit, outcome in zip(edits, results, strict=True):
         problems += [f"{edit.name}: {difference}" for difference in differences(outcome, unedited)]
         if edit.must_be_noticed and not outcome.get("down"):
