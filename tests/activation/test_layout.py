@@ -111,9 +111,11 @@ def test_no_method_has_two_wrappers():
     """Notes cannot change a call's arguments or result, so a method may have any number."""
     status()
     notes = (methods.Kind.NOTE, methods.Kind.AROUND)
+    # tts_recovery serves old releases, and has to work when it is the only TTS fix that is on.
+    exempt = (patch.__name__, "livekit_hardened.fixes.tts_recovery")
     shared = {
         name
         for (_, name), method in patch._methods.items()
-        if sum(k not in notes and f.__module__ != patch.__name__ for k, f in method.layers) > 1
+        if sum(k not in notes and f.__module__ not in exempt for k, f in method.layers) > 1
     }
-    assert shared <= {"_user_turn_completed_task", "perform_tts_inference"}
+    assert shared == set()

@@ -14,6 +14,7 @@ from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.audio_recognition import _EndOfTurnInfo
 
 from ..patching import Patch, Slot
+from ..session.filters import application_handles, overrides
 
 _FILTERS = ("stt_node", "on_user_turn_completed")
 
@@ -21,22 +22,10 @@ _may_keep = Slot[bool]("may_keep_words")
 """On an activity, from the first `update_agent` that asks it to leave."""
 
 
-def _is_default(agent: Agent, name: str) -> bool:
-    function = getattr(getattr(agent, name), "__func__", None)
-    return function is getattr(Agent, name) and function.__module__ == Agent.__module__
-
-
 def _hears_unfiltered(agent: Agent, leaving: AgentActivity) -> bool:
     """Another STT may be a filter too: providers can redact."""
     stt = agent.stt if utils.is_given(agent.stt) else leaving.session.stt
-    return stt is leaving.stt and all(_is_default(agent, name) for name in _FILTERS)
-
-
-def _application_sees_items(session: AgentSession[Any]) -> bool:
-    """Its handler may edit each message as it is added, and would not be called for ours."""
-    handlers = session._events.get("conversation_item_added", ())
-    modules = (str(getattr(handler, "__module__", "")) for handler in handlers)
-    return not all(module.startswith(("livekit.agents.", "livekit.plugins.")) for module in modules)
+    return stt is leaving.stt and not any(overrides(agent, name) for name in _FILTERS)
 
 
 def _note_handoff(self: AgentSession[Any], agent: Agent, *_: Any, **__: Any) -> None:
@@ -55,7 +44,11 @@ def _keep(activity: AgentActivity, words: str) -> None:
     is_leaving = activity._new_turns_blocked and handoff is not None and not handoff.done()
     # In a close upstream keeps them itself, and a realtime model keeps its own.
     are_lost = is_leaving and not session._closing and isinstance(activity.llm, llm.LLM)
-    if words and are_lost and _may_keep.get(activity) and not _application_sees_items(session):
+    # A handler may edit each message as it is added, and would not be called for ours.
+    may_keep = _may_keep.get(activity) and not application_handles(
+        session, "conversation_item_added"
+    )
+    if words and are_lost and may_keep:
         # With no event, which upstream would pass on to the room and to the STT.
         session.history.insert(llm.ChatMessage(role="user", content=[words]))
 

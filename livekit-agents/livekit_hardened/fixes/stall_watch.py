@@ -15,12 +15,12 @@ from typing import Any
 
 from livekit.agents import AgentSession
 from livekit.agents.telemetry import tracer
-from opentelemetry import trace
 
 from ..aio.waiting import Task
 from ..patching import Patch
 from ..runtime import metrics
 from ..runtime.logs import guard, logger
+from ..runtime.telemetry import mark_as_error
 from ..session import lifecycle, silence
 from ..session.call import Call
 from ..session.stall import Stall
@@ -48,13 +48,7 @@ def _add_span(session: AgentSession[Any], stall: Stall) -> None:
     span = tracer.start_span("stall", session._root_span_context, start_time=began)
     span.set_attribute("lk.hardened.cause", stall.cause)
     span.set_attribute("lk.hardened.waiting_for", stall.name)
-    if stall.error:
-        span.set_attribute("error.type", stall.error)
-    if stall.location:
-        span.set_attribute("code.file.path", stall.location.file)
-        span.set_attribute("code.line.number", stall.location.line)
-        span.set_attribute("code.function.name", stall.location.function)
-    span.set_status(trace.StatusCode.ERROR, stall.name)
+    mark_as_error(span, stall.name, stall.error, stall.location)
     span.end()
 
 

@@ -6,6 +6,7 @@ Guarantee: each fails alone, and a turn that fails is reported. Affects: every s
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from livekit.agents.voice.agent_activity import AgentActivity
@@ -24,11 +25,13 @@ async def _run_turn(original: Original, self: AgentActivity, *args: Any, **kwarg
             failures.report(self.session, "turn_error", self.agent, error)
 
 
+def _turn(original: Original, self: AgentActivity, old_task: Any, *args: Any, **kw: Any) -> Any:
+    return failures.after_any_outcome(partial(_run_turn, original), self, old_task, *args, **kw)
+
+
 def plan(patch: Patch) -> None:
-    patch.wrap(AgentActivity, "_user_turn_completed_task", _run_turn, bare=True)
-    for owner, name in (
-        (AgentActivity, "_user_turn_completed_task"),
-        (AgentActivity, "_cancel_speech_pause"),
-        (TranscriptSynchronizer, "_rotate_segment_task"),
-    ):
-        patch.wrap(owner, name, failures.after_any_outcome, bare=True)
+    patch.wrap(AgentActivity, "_user_turn_completed_task", _turn, bare=True)
+    patch.wrap(AgentActivity, "_cancel_speech_pause", failures.after_any_outcome, bare=True)
+    patch.wrap(
+        TranscriptSynchronizer, "_rotate_segment_task", failures.after_any_outcome, bare=True
+    )

@@ -14,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.metrics import get_meter_provider
 
 from ..aio.ledger import Step
-from ..aio.report import CloseReport
+from ..aio.report import CloseReport, Location
 from . import metrics
 from .logs import logger
 
@@ -73,14 +73,18 @@ def record_step(step: Step, span_name: str, parent: trace.Span) -> None:
     span.set_attribute("lk.hardened.step", report.name)
     span.set_attribute("lk.hardened.outcome", report.outcome)
     span.set_attribute("lk.hardened.attempts", report.attempts)
-    if report.error:
-        span.set_attribute("error.type", report.error)
-    if report.location:
-        span.set_attribute("code.file.path", report.location.file)
-        span.set_attribute("code.line.number", report.location.line)
-        span.set_attribute("code.function.name", report.location.function)
-    span.set_status(trace.StatusCode.ERROR, f"{report.name}: {report.outcome}")
+    mark_as_error(span, f"{report.name}: {report.outcome}", report.error, report.location)
     span.end(_wall_ns(now if step.running else step.ended))
+
+
+def mark_as_error(span: trace.Span, what: str, error: str | None, place: Location | None) -> None:
+    if error:
+        span.set_attribute("error.type", error)
+    if place:
+        span.set_attribute("code.file.path", place.file)
+        span.set_attribute("code.line.number", place.line)
+        span.set_attribute("code.function.name", place.function)
+    span.set_status(trace.StatusCode.ERROR, what)
 
 
 def _count_if_cancelled(step: Step) -> None:

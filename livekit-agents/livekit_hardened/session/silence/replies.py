@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
 from livekit.agents import SpeechCreatedEvent, StopResponse, llm
-from livekit.agents.voice import SpeechHandle, agent_activity
+from livekit.agents.voice import SpeechHandle, agent_activity, generation
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.generation import _LLMGenerationData
 
@@ -55,11 +56,10 @@ def _follow_llm(original: Original, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _follow_tts(original: Original, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    if reply := _reply.get(agent_activity._SpeechHandleContextVar.get(None)):
-        reply.nodes.append(("tts", result[0]))
-    return result
+def _note_tts_node(*_: object, **__: object) -> None:
+    reply = _reply.get(agent_activity._SpeechHandleContextVar.get(None))
+    if reply and (task := asyncio.current_task()):
+        reply.nodes.append(("tts", task))
 
 
 def _note_end(
@@ -107,6 +107,6 @@ def _is_empty(activity: AgentActivity, speech: SpeechHandle, reply: _Reply) -> b
 
 def plan(patch: Patch) -> None:
     patch.wrap(agent_activity, "perform_llm_inference", _follow_llm)
-    patch.wrap(agent_activity, "perform_tts_inference", _follow_tts)
+    patch.before(generation, "_tts_inference_task", _note_tts_node)
     patch.before(AgentActivity, "_realtime_generation_task", _note_generation)
     patch.before(SpeechHandle, "_mark_done", _note_end)
