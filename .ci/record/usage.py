@@ -89,8 +89,12 @@ class Usage:
                 untyped.add(callee.name)
             if isinstance(expression, nodes.CallExpr):
                 calls.append((expression, found if is_typed else callee.name))
-        near = {fact.split(":")[0] for fact in facts} | set(state.dependencies)
-        constants = (getattr(n, "value", None) for n in ast.walk(ast.parse(path.read_text())))
+        syntax = list(ast.walk(ast.parse(path.read_text())))
+        # Not mypy's dependencies, which vary with what its cache holds.
+        imports = [node for node in syntax if isinstance(node, ast.ImportFrom)]
+        near = {fact.split(":")[0] for fact in facts} | {node.module for node in imports}
+        near |= {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+        constants = (getattr(node, "value", None) for node in syntax)
         strings = {c for c in constants if isinstance(c, str) and re.fullmatch(r"\w*_\w+", c)}
         for name in untyped | strings:
             if not name.startswith("__"):

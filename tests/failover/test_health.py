@@ -304,9 +304,9 @@ async def test_a_probes_notices_are_not_passed_on(faults):
     notices = events(rig.adapter, "fallback_activated")
 
     async def give_notice():
-        await settle(1)
+        await settle(0.5)
         rig.providers[0].emit("fallback_activated", "notice")
-        await settle(5)
+        await settle(1)
 
     async def fail_once():
         faults.call(rig.primary, give_notice)
