@@ -4,8 +4,10 @@ These are candidates: the record keeps each for the releases in which it holds.
 """
 
 import ast
+import importlib.util
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from mypy import build, nodes, types
@@ -15,7 +17,7 @@ from mypy.server.subexpr import get_subexpressions
 PACKAGE = Path("livekit-agents/livekit_hardened")
 UPSTREAM = ("livekit.agents", "livekit.rtc")
 FOLDERS = ("session", "providers", "fixes", "runtime")
-RARE = 4  # as many as there are fallback adapters of one shape
+RARE = 9  # enough for a field that every kind of stream or device has
 
 
 def our_modules():
@@ -39,43 +41,56 @@ def classes_in(kind):
     return [kind.type] if isinstance(kind, types.Instance) else []
 
 
-class Usage:
-    def __init__(self, graph, type_of):
-        self.type_of = type_of
-        self.modules = {
-            name: s.tree for name, s in graph.items() if name.startswith(UPSTREAM) and s.tree
-        }
-        self.scopes_by_name = {}
-        for name, tree in self.modules.items():
-            if "_proto" not in name:
-                self._index(f"{name}:", tree.names, name)
+def defined_in(body, is_class=False):
+    for node in body:
+        if hasattr(node, "name"):
+            yield node.name
+        targets = getattr(node, "targets", [getattr(node, "target", None)])
+        yield from (target.id for target in targets if isinstance(target, ast.Name))
+        for inner in ast.walk(node) if is_class else ():
+            is_set = isinstance(inner, ast.Attribute) and isinstance(inner.ctx, ast.Store)
+            if is_set and getattr(inner.value, "id", None) == "self":
+                yield inner.attr
 
-    def _index(self, scope, table, module):
-        for name, symbol in table.items():
-            if symbol.node is not None and symbol.node.fullname.startswith(f"{module}."):
-                if name.startswith("__") and not name.endswith("__"):
-                    name = f"_{scope.split(':')[1].strip('._')}{name}"
-                self.scopes_by_name.setdefault(name, set()).add(scope)
-                if isinstance(symbol.node, nodes.TypeInfo) and scope.endswith(":"):
-                    self._index(scope_of(symbol.node), symbol.node.names, module)
+
+def scopes_by_name():
+    """From the files: which modules mypy has loaded depends on its cache."""
+    found = defaultdict(set)
+    [root] = importlib.util.find_spec("livekit.agents").submodule_search_locations
+    for path in Path(root).rglob("*.py"):
+        parts = path.relative_to(root).with_suffix("").parts
+        module = ".".join(("livekit.agents", *parts)).removesuffix(".__init__")
+        body = ast.parse(path.read_text(encoding="utf-8")).body
+        for name in defined_in(body):
+            found[name].add(f"{module}:")
+        for cls in (node for node in body if isinstance(node, ast.ClassDef)):
+            for name in defined_in(cls.body, is_class=True):
+                mangled = f"_{cls.name.lstrip('_')}{name}" if name.startswith("__") else name
+                found[mangled].add(f"{module}:{cls.name}.")
+    return found
+
+
+class Usage:
+    def __init__(self, type_of):
+        self.type_of, self.scopes_by_name = type_of, scopes_by_name()
 
     def resolve(self, expression):
         """What the expression names in upstream, and whether its type is known at all."""
         node = getattr(expression, "node", None)
         if isinstance(node, (nodes.TypeInfo, nodes.FuncDef, nodes.Decorator, nodes.Var)):
             module, _, name = node.fullname.rpartition(".")
-            if module in self.modules:
+            if module.startswith(UPSTREAM) and module.islower():
                 return [f"{module}:{name}"], True
         if not isinstance(expression, nodes.MemberExpr):
             return [], True
         infos = classes_in(self.type_of.get(expression.expr))
         owners = [owner for i in infos if (owner := i.get_containing_type_info(expression.name))]
-        theirs = [owner for owner in owners if owner.module_name in self.modules]
+        theirs = [owner for owner in owners if owner.module_name.startswith(UPSTREAM)]
         return [scope_of(owner) + expression.name for owner in theirs], bool(owners or node)
 
     def by_name(self, name, near):
         """For a string, or an attribute of `Any`: whatever nearby has that name, if it is rare."""
-        scopes = self.scopes_by_name.get(name, set()) if "_" in name else set()
+        scopes = self.scopes_by_name.get(name, set()) if "_" in name and len(name) > 2 else set()
         nearby = {scope for scope in scopes if scope.split(":")[0] in near}
         return [scope + name for scope in nearby or (scopes if len(scopes) <= RARE else ())]
 
@@ -122,7 +137,7 @@ def main():
     for source in sources:  # so that these are checked afresh, and the rest comes from the cache
         source.text = Path(source.path).read_text()
     result = build.build(sources, options)
-    usage = Usage(result.graph, result.types)
+    usage = Usage(result.types)
     print(json.dumps({name: usage.of(result.graph[name], path) for name, path in modules.items()}))
 
 
