@@ -24,13 +24,20 @@ def _note_use(self: InferenceProcExecutor, *_: Any, **__: Any) -> None:
     _is_needed.set(self, True)
 
 
+def _is_alive(executor: InferenceProcExecutor) -> bool:
+    try:
+        return executor.is_alive()
+    except ValueError:  # older releases ask a process object that they have closed
+        return False
+
+
 def _has_lost_inference(server: AgentServer) -> bool:
     # `run()` sets it, and starts the process before it registers.
     executor = server._inference_executor if hasattr(server, "_inference_executor") else None
     if executor is None or server._closed or not _is_needed.get(executor):
         return False
     with guard("checking the inference process"):
-        if not _is_dead.get(executor) and executor.started and not executor.is_alive():
+        if not _is_dead.get(executor) and executor.started and not _is_alive(executor):
             _is_dead.set(executor, True)
             logger.error("the inference process has died; refusing calls until the worker restarts")
     return bool(_is_dead.get(executor))
