@@ -20,7 +20,7 @@ def session_options(replies):
     return {
         "stt": STT(),
         "vad": VAD(capabilities=vad.VADCapabilities(update_interval=0.05)),
-        "llm": LLM(script),
+        "llm": hosted_llm(script),
         "tts": TTS(),
         "aec_warmup_duration": None,
         "turn_handling": {
@@ -82,13 +82,11 @@ async def wait_for_ever():
     await asyncio.Future()
 
 
-class LLM(faults.LLM):
-    def __init__(self, replies):
-        self._script = faults.Faults()
-        super().__init__(self._script, replies)
-
-    def hang(self):
-        self._script.call("llm.request", wait_for_ever)
+def hosted_llm(replies):
+    """No subclass: an unknown model may be taking a payment, and is waited for much longer."""
+    model = faults.LLM(script := faults.Faults(), replies)
+    model.hang = lambda: script.call("llm.request", wait_for_ever)
+    return model
 
 
 class TTS(tts.TTS):

@@ -19,9 +19,10 @@ class Runner(_InferenceRunner):
 
 
 class Server(AgentServer):
-    async def _answer_availability(self, msg, **options):
-        await super()._answer_availability(msg, **options)
-        Path(os.environ["WORKER_FOLDER"], f"answered {msg.job.id}").touch()
+    async def _queue_msg(self, msg):
+        await super()._queue_msg(msg)
+        if msg.HasField("availability"):
+            Path(os.environ["WORKER_FOLDER"], f"answered {msg.availability.job_id}").touch()
 
 
 async def entrypoint(context):
