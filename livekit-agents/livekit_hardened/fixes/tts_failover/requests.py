@@ -308,6 +308,12 @@ def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
         attempt.observe()
 
 
+def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
+    """Audio may have become due, and the delay counts from then."""
+    if (attempt := current_attempt()) and attempt.due is OutputDue.NO:
+        attempt.observe()
+
+
 def _note_end(self: tts.AudioEmitter, *_: object, **__: object) -> None:
     if sys.exc_info()[1] and (attempt := current_attempt()):
         _ended_in_error.set(attempt, True)
@@ -326,6 +332,7 @@ def _limit_retries(
 
 
 def plan(patch: Patch) -> None:
+    patch.after(tts.SynthesizeStream, "_mark_started", _note_sent)
     patch.before(tts.AudioEmitter, "__init__", _note_try)
     patch.before(tts.AudioEmitter, "end_segment", _note_end)
     patch.before(tts.AudioEmitter, "end_input", _note_end)
