@@ -214,3 +214,31 @@ async def test_a_close_that_fails_after_all_the_audio_cuts_nothing_short(faults,
     rig = Rig(faults, "tts", path)
     faults.fail("primary.close")
     assert (await rig.request(), faults.opened["backup"]) == (True, 0)
+
+
+class SendsLate(fakes.TTS):
+    """Reads its text at once, sends it after 0.2 s, and is never answered."""
+
+    def stream(self, *, conn_options):
+        return SendsLateStream(tts=self, conn_options=conn_options)
+
+
+class SendsLateStream(tts.SynthesizeStream):
+    async def _run(self, output_emitter):
+        await anext(self._input_ch)
+        await settle(0.2)
+        self._mark_started()
+        await asyncio.Future()
+
+
+@regression
+async def test_the_delay_counts_from_when_a_voice_sends_its_text(faults):
+    adapter = tts.FallbackAdapter([SendsLate(faults), fakes.TTS(faults, name="backup")])
+    set_hedge_delay(adapter, 1)
+    async with adapter.stream() as stream:
+        await settle(0.01)
+        stream.push_text("One sentence is whole. And the next has")
+        await settle(1.19)
+        assert faults.opened["backup"] == 0
+        await settle(0.02)
+        assert faults.opened["backup"] == 1
