@@ -301,14 +301,6 @@ def _note_try(self: tts.AudioEmitter, *_: object, **__: object) -> None:
 
 
 def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
-    """Until now it was collecting text, or connecting. The hedge delay counts from here."""
-    attempt = None if self._started_time else current_attempt()
-    if attempt and attempt.stream is self and attempt.due is not OutputDue.CERTAINLY:
-        attempt.due = OutputDue.NO
-        attempt.observe()
-
-
-def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
     """Audio may have become due, and the delay counts from then."""
     if (attempt := current_attempt()) and attempt.due is OutputDue.NO:
         attempt.observe()
@@ -336,6 +328,5 @@ def plan(patch: Patch) -> None:
     patch.before(tts.AudioEmitter, "__init__", _note_try)
     patch.before(tts.AudioEmitter, "end_segment", _note_end)
     patch.before(tts.AudioEmitter, "end_input", _note_end)
-    patch.before(tts.SynthesizeStream, "_mark_started", _note_sent)
     patch.before(tts.ChunkedStream, "_emit_error", _limit_retries)
     follow(patch, tts.TTS, tts.ChunkedStream, tts.SynthesizeStream)
