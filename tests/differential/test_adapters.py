@@ -7,6 +7,7 @@ SEEDS=1000 holds more calls. To shrink one that fails, run
 import os
 
 from differential.adapters import RULES, generate
+from differential.seeds import assert_none_differs
 
 SEEDS = int(os.environ.get("SEEDS", "24"))
 
@@ -19,13 +20,7 @@ REACHED = [
 
 
 def test_healthy_providers_get_the_requests_that_stock_sends(compare):
-    differing, unreached = {}, set(REACHED)
-    for seed in range(SEEDS):
-        call = compare(generate(seed), RULES)
-        if call.differences:
-            differing[seed] = str(call)
-        unreached -= {pattern for pattern in unreached if call.stock.find(pattern)}
-    first = next(iter(differing.values()), None)
-    assert first is None, f"seeds {list(differing)} differ. The first is:\n{first}"
+    calls = (compare(generate(seed), RULES) for seed in range(SEEDS))
+    unreached = assert_none_differs(calls, REACHED, "stock")
     if SEEDS >= 24:
         assert unreached == set()

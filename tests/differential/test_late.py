@@ -7,6 +7,7 @@ SEEDS=1000 holds more calls. To shrink one that fails, run
 import os
 
 from differential.late import RULES, generate
+from differential.seeds import assert_none_differs
 
 SEEDS = int(os.environ.get("SEEDS", "30"))
 
@@ -18,13 +19,7 @@ REACHED = [
 
 
 def test_late_transcripts_reports_and_replies_change_no_work(compare):
-    differing, unreached = {}, set(REACHED)
-    for seed in range(SEEDS):
-        call = compare(generate(seed), RULES)
-        if call.differences:
-            differing[seed] = str(call)
-        unreached -= {pattern for pattern in unreached if call.ours.find(pattern)}
-    first = next(iter(differing.values()), None)
-    assert first is None, f"seeds {list(differing)} differ. The first is:\n{first}"
+    calls = (compare(generate(seed), RULES) for seed in range(SEEDS))
+    unreached = assert_none_differs(calls, REACHED, "ours")
     if SEEDS >= 30:
         assert unreached == set()

@@ -11,21 +11,11 @@ from livekit.plugins.faults import ToolCall
 from livekit.plugins.faults.driver.speaker import Captions
 
 from livekit_hardened import OutagePlan, call_report, set_outage_plan
+from midcall.plan_rig import PLAN, planned, steps
 from midcall.stall_rig import Clerk, Line, PausingOutput, words
 from support import our_logs, reached, settle
 
-PLAN = OutagePlan(hold="One moment.", apology="Sorry, please call again.")
 REFUSED = APIStatusError("out of credit", status_code=402, retryable=False)
-
-
-async def planned(faults, replies=(), plan=PLAN, agent=None, **options):
-    call = Line(faults, replies, **options)
-    set_outage_plan(call.session, plan)
-    return await call.start(agent)
-
-
-def steps(call):
-    return list(call_report(call.session).plan_steps)
 
 
 @pytest.mark.parametrize(

@@ -8,21 +8,11 @@ from livekit.plugins import faults as fakes
 from livekit.plugins.faults import ToolCall
 
 from livekit_hardened import OutagePlan, call_report, set_outage_plan
-from midcall.stall_rig import Clerk, Line, PausingOutput, words
+from midcall.plan_rig import PLAN, planned, steps
+from midcall.stall_rig import Clerk, PausingOutput, words
 from support import settle
 
-PLAN = OutagePlan(hold="One moment.", apology="Sorry, please call again.")
 REFUSED = APIStatusError("too many requests", status_code=429, retryable=False)
-
-
-async def planned(faults, replies=(), plan=PLAN, agent=None, **options):
-    call = Line(faults, replies, **options)
-    set_outage_plan(call.session, plan)
-    return await call.start(agent)
-
-
-def steps(call):
-    return list(call_report(call.session).plan_steps)
 
 
 class Payer(Clerk):
