@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from livekit.agents import Agent, stt
+from livekit.agents import Agent, llm, stt
 from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
@@ -264,6 +264,10 @@ class Graph(fakes.LLM):
     """It could run tools of its own."""
 
 
+class Remote(llm.ProviderTool):
+    """The provider runs it, so nothing can make it wait."""
+
+
 class Filter(stt.STT):
     def __init__(self, inner):
         super().__init__(capabilities=inner.capabilities)
@@ -274,7 +278,8 @@ class Filter(stt.STT):
 
 
 @pytest.mark.parametrize(
-    "how", ["node", "wrapper", "provider", "manual", "hook", "llm_node", "graph", "realtime"]
+    "how",
+    ["node", "wrapper", "provider", "manual", "hook", "llm_node", "graph", "realtime", "toolset"],
 )
 @pytest.mark.parametrize("handling", [{}, BY_STT])
 async def test_words_that_may_be_held_back_or_acted_on_start_no_turn(faults, how, handling):
@@ -285,6 +290,7 @@ async def test_words_that_may_be_held_back_or_acted_on_start_no_turn(faults, how
         "hook": {"agent": Acting(instructions="")},
         "llm_node": {"agent": Routing(instructions="")},
         "graph": {"llm": Graph(faults)},
+        "toolset": {"tools": [llm.Toolset(id="shop", tools=[Remote(id="order")])]},
         "realtime": {"llm": fakes.RealtimeModel(faults)},
         "wrapper": {"stt": Filter(provider)},
         "manual": {"turn_handling": {"turn_detection": "manual"}},

@@ -118,9 +118,7 @@ def _is_hosted(provider: Any) -> bool:
 
 
 def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: object) -> bool:
-    if any(isinstance(tool, llm.ProviderTool) for tool in tools):
-        return True
-    if not is_official(module := type(provider).__module__):
+    if any(map(_runs_at_provider, tools)) or not is_official(module := type(provider).__module__):
         return True
     opts = getattr(provider, "_opts", None)
     if ".responses." in module and getattr(opts, "store", None) is not False:
@@ -132,6 +130,12 @@ def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: 
     options += [body for option in options for body in fields(option, ["extra_body"])]
     found = [value for option in options for value in fields(option, _OPTIONS_WITH_EFFECTS)]
     return bool(found or _MODELS_WITH_TOOLS.search(provider.model))
+
+
+def _runs_at_provider(tool: object) -> bool:
+    if isinstance(tool, llm.Toolset):
+        return any(map(_runs_at_provider, tool.tools))
+    return isinstance(tool, llm.ProviderTool)
 
 
 def fields(owner: object, paths: Sequence[str]) -> Iterator[Any]:

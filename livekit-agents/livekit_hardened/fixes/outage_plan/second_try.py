@@ -6,13 +6,14 @@ import asyncio
 import contextvars
 from typing import Any, NamedTuple
 
-from livekit.agents import SpeechCreatedEvent, llm
+from livekit.agents import SpeechCreatedEvent
 from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ...patching import Slot
 from ...providers.repeatable import may_race
 from ...session.call import Call
+from ...session.filters import overrides
 from ...session.silence import causes, owed
 from ...session.silence.due import Lost
 
@@ -62,7 +63,7 @@ class SecondTry:
         has_run_a_tool = any(item.type == "function_call" for item in speech.chat_items)
         if has_run_a_tool or speech.num_steps > 1:
             return False
-        if owed.has_own_node(activity, "llm_node") or not has_repeatable_model(activity):
+        if overrides(activity.agent, "llm_node") or not has_repeatable_model(activity):
             return False
 
         options: dict[str, Any] = request.options | {"schedule_speech": True}
@@ -83,4 +84,4 @@ class SecondTry:
 
 
 def has_repeatable_model(activity: AgentActivity) -> bool:
-    return may_race(None, activity.llm, llm.ToolContext(activity.tools).flatten())
+    return may_race(None, activity.llm, activity.tools)

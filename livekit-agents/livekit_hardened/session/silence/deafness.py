@@ -11,6 +11,7 @@ from typing import Any
 from livekit.agents import AgentSession
 
 from ...runtime.logs import guard
+from ..filters import overrides
 from ..playout import playout_of
 from . import owed
 
@@ -115,7 +116,7 @@ class Deafness:
         activity, output = session._activity, session.output.audio
         if activity is None or output is None or playout_of(output).audible_until() > began:
             return False
-        if owed.has_own_node(activity, "stt_node") and not self.error:
+        if overrides(activity.agent, "stt_node") and not self.error:
             return False
         is_busy = owed.has_speech(activity) or session._activity_lock.locked()
         return owed.needs_transcripts(activity) and owed.may_speak(session) and not is_busy

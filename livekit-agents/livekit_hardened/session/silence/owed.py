@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from livekit import rtc
-from livekit.agents import Agent, AgentSession, llm
+from livekit.agents import AgentSession, llm
 from livekit.agents.voice import SpeechHandle, agent
 from livekit.agents.voice.agent_activity import AgentActivity
 
@@ -54,12 +54,6 @@ def is_replying(activity: AgentActivity) -> bool:
 
 def has_speech(activity: AgentActivity) -> bool:
     return any(not speech.interrupted for speech in speeches(activity))
-
-
-def has_own_node(activity: AgentActivity, node: str) -> bool:
-    """The application's node may hold words back on purpose."""
-    agent = activity.agent
-    return node in vars(agent) or getattr(type(agent), node) is not getattr(Agent, node)
 
 
 def needs_transcripts(activity: AgentActivity) -> bool:

@@ -13,8 +13,9 @@ from livekit.agents.voice.generation import _LLMGenerationData
 
 from ...aio.waiting import Task
 from ...patching import Original, Patch, Slot
+from ..filters import overrides
 from ..stall import EMPTY_REPLY, Cause
-from . import causes, owed
+from . import causes
 from .causes import Culprit
 from .clock import Clock
 from .due import Lost
@@ -102,7 +103,7 @@ def _is_empty(activity: AgentActivity, speech: SpeechHandle, reply: _Reply) -> b
         return activity.realtime_llm_session is not None and not speech.chat_items
     if reply.generated.generated_text.strip() or reply.generated.generated_functions:
         return False
-    return not owed.has_own_node(activity, "llm_node")
+    return not overrides(activity.agent, "llm_node")
 
 
 def plan(patch: Patch) -> None:
