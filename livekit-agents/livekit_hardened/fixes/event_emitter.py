@@ -27,6 +27,8 @@ class _Handlers(dict[_Handler, int]):
     Also offers the two set methods that older releases of `on` and `off` call.
     """
 
+    __slots__ = ("once",)
+
     def __init__(self) -> None:
         self.once: dict[_Handler, _Handler] = {}  # what is registered -> what the user passed
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from livekit.agents.stt import STT, RecognizeStream
@@ -24,21 +25,22 @@ _OPTIONS = (
     "endpointing_ms",
     "endpointing",
 )
+_FIELDS = [field for name in _OPTIONS for field in (name, f"_{name}")]
 # These hold their transcript back until they think that the turn is over, in any session.
-_TURN_MODELS = ("flux", "ink-2")
+_TURN_MODELS = re.compile("flux|ink-2")
 
 
 def turn_limit(provider: STT[Any], ends_turns: bool) -> float:
     """How long a pause it may wait through."""
     options = vars(provider).copy()
     for group in ("_opts", "_config", "_params", "extra_kwargs", "server_vad", "turn_detection"):
-        nested = options.get(group)
-        options |= nested if isinstance(nested, dict) else getattr(nested, "__dict__", {})
-    for name in _OPTIONS:
-        if isinstance(value := options.get(name, options.get(f"_{name}")), (int, float)) and value:
+        if nested := options.get(group):
+            options |= nested if isinstance(nested, dict) else getattr(nested, "__dict__", {})
+    for name in filter(options.get, _FIELDS):
+        if isinstance(value := options[name], (int, float)):
             is_ms = name.endswith("_ms") or value >= 10  # a name without a unit has either
             return value / 1000 if is_ms else value
-    is_turn_model = any(name in str(provider.model) for name in _TURN_MODELS)
+    is_turn_model = _TURN_MODELS.search(str(provider.model))
     decides = ends_turns or is_turn_model or options.get("type") == "semantic_vad"
     return TURN_LIMIT if decides else 0.0
 
