@@ -176,7 +176,7 @@ class Talker:
         self.primary, self.backup = self.ears[0], self.ears[min(1, len(habits) - 1)]
         self.faults, self.adapter = faults, stt.FallbackAdapter(self.ears, **options)
         self._changes = events(self.adapter, "stt_availability_changed")
-        self.said, self.finals, self.turns = [], [], []
+        self.said, self.finals, self.turns, self.kinds = [], [], [], []
 
     @property
     def changes(self):
@@ -187,6 +187,7 @@ class Talker:
         return [word for final in self.finals for word in final.text.split()]
 
     def note(self, event):
+        self.kinds.append(event.type)
         if event.type == Type.FINAL_TRANSCRIPT:
             self.finals.append(event.alternatives[0])
 

@@ -60,6 +60,70 @@ async def test_without_timestamps_the_reported_part_is_cut_off(faults, sentence,
         assert [final.text for final in phone.finals][1:] == [rest]
 
 
+IN_PARTS = {"words_per_final": 17, "latency": 1}
+
+
+@regression
+@pytest.mark.parametrize("fault", ["die", "drop"])
+@pytest.mark.parametrize("backup", [PLAIN, TIMED, IN_PARTS], ids=["plain", "timed", "in parts"])
+async def test_a_late_final_that_lacks_the_last_words(faults, fault, backup):
+    async with Phone(faults, IN_PARTS, backup) as phone:
+        await phone.say(20, pause=0.8)
+        if len(phone.heard) != 17:
+            raise RuntimeError("the first part has not come alone")
+        getattr(phone.primary, fault)()
+        await phone.keep_quiet(8)
+        await phone.say(3, pause=3)
+        assert phone.heard == phone.said
+
+
+@regression
+async def test_the_last_words_outlast_a_retry_that_fails(faults):
+    async with Phone(faults, IN_PARTS, PLAIN) as phone:
+        await phone.say(20, pause=0.8)
+        phone.primary.drop()
+        await phone.keep_quiet(0.8)
+        phone.primary.die()
+        await phone.keep_quiet(3)
+        assert (phone.heard, phone.changes) == (phone.said, [DOWN])
+
+
+@pytest.mark.parametrize("pause", [0, 0.3, 3])
+@pytest.mark.parametrize("respelt", [0, 3, 15])
+async def test_a_whole_utterance_is_not_reported_again(faults, pause, respelt):
+    """The caller goes on before the backup has answered, or after."""
+    backup = {"spelling": {f"w{n}": f"other {n}" for n in range(respelt)}, "latency": 1}
+    async with Phone(faults, PLAIN, backup) as phone:
+        await phone.say(15, pause=1)
+        phone.primary.die()
+        await phone.keep_quiet(pause)
+        await phone.say(3, pause=3)
+        assert phone.heard == phone.said
+
+
+@pytest.mark.parametrize("amount", ["twenty five dollars", "25 dollars"])
+async def test_an_end_that_is_spelt_otherwise_is_no_new_turn(faults, amount):
+    async with Phone(faults, PLAIN, {"spelling": {"$25": amount}}) as phone:
+        await phone.speak(15)
+        await phone.say("$25", pause=1)
+        phone.primary.die()
+        await phone.keep_quiet(3)
+        assert phone.heard == phone.said
+
+
+async def test_a_whole_utterance_does_not_seem_to_begin_again(faults):
+    """That would interrupt its reply."""
+    habits = {"reports_speech": "after", "interims": True}
+    async with Phone(faults, habits, habits) as phone:
+        await phone.say(15, pause=1)
+        reported, phone.kinds = phone.kinds, []
+        phone.primary.die()
+        await phone.keep_quiet(3)
+        assert phone.kinds == []
+        await phone.say(15, pause=1)
+        assert phone.kinds == reported
+
+
 @dies_or_freezes
 @pytest.mark.parametrize("pause", [0, 0.3])
 @pytest.mark.parametrize("digit", ["5", "five"])
