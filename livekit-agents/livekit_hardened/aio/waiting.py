@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
@@ -21,7 +22,10 @@ _held: dict[Task, str] = {}
 
 
 def now() -> float:
-    return asyncio.get_running_loop().time()
+    try:
+        return asyncio.get_running_loop().time()
+    except RuntimeError:  # an application's unit test may have no loop
+        return time.monotonic()
 
 
 async def wait_until(
@@ -40,24 +44,28 @@ class Alarm:
     """For a task that looks at its state, sleeps, and looks again."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._rung = self._loop.create_future()
+        self._is_rung = False
+        self._sleep: asyncio.Future[None] | None = None
 
     def ring(self, _: object = None) -> None:
         """End the present sleep, or the next."""
-        if not self._rung.done():
-            self._rung.set_result(None)
+        self._is_rung = True
+        if self._sleep and not self._sleep.done():
+            self._sleep.set_result(None)
 
     async def sleep_until(self, latest: float) -> float:
         """Returns by how much it overslept, as when the event loop was blocked."""
-        timer = self._loop.call_at(latest, self.ring) if latest < math.inf else None
+        loop, timer = asyncio.get_running_loop(), None
         try:
-            await self._rung
+            if not self._is_rung:
+                timer = loop.call_at(latest, self.ring) if latest < math.inf else None
+                self._sleep = loop.create_future()
+                await self._sleep
         finally:
-            self._rung = self._loop.create_future()
+            self._is_rung, self._sleep = False, None
             if timer:
                 timer.cancel()
-        return self._loop.time() - latest
+        return loop.time() - latest
 
 
 def start(work: Coroutine[Any, Any, Any], name: str) -> Task:

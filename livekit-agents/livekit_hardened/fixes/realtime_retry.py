@@ -94,7 +94,9 @@ class _Reply:
             if (discards or not _TIMED_OUT.search(str(error))) and (second := await self._retry()):
                 return second
             raise
-        self.watch(event := copy.copy(event))
+        with guard("watching a realtime reply"):
+            self.watch(watched := copy.copy(event))
+            return watched
         return event
 
     def watch(self, event: llm.GenerationCreatedEvent) -> None:

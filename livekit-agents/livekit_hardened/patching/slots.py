@@ -12,7 +12,7 @@ class Slot(Generic[_T]):
     """A typed place for our state on one kind of object."""
 
     def __init__(self, name: str) -> None:
-        self.field = f"_hardened_{name}"
+        self.field = f"__hardened_{name}__"  # a mock makes up any attribute but a dunder
 
     def get(self, owner: object) -> _T | None:
         return getattr(owner, self.field, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..patching import Slot
 from ..runtime.budgets import TeardownBudget
 from .call import Call, Parts
 from .stall import Stall
@@ -12,7 +13,7 @@ from .stall import Stall
 if TYPE_CHECKING:
     from livekit.agents import AgentSession
 
-_FIELD = "_hardened_state"
+_FIELD = Slot[object]("state").field
 
 
 class SessionState(Parts):
@@ -33,5 +34,5 @@ def state_of(session: AgentSession[Any]) -> SessionState:
 
 
 def call_of(session: object) -> Call | None:
-    state = getattr(session, _FIELD, None)
-    return state.call if type(state) is SessionState else None  # tests put mocks in its place
+    state: SessionState | None = getattr(session, _FIELD, None)
+    return state.call if state else None

@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from ..aio import internals, stacks, waiting
 from ..aio.ledger import Ledger, Step
 from ..aio.waiting import Task
+from ..patching import Slot
 from ..runtime.logs import log_own_error
 
 
@@ -20,7 +21,7 @@ class _Closes(Protocol):
 
 _Call = TypeVar("_Call", bound=_Closes)
 
-CLAIM_FIELD = "_hardened_claim"
+CLAIM_FIELD = Slot[object]("claim").field
 
 _PRUNE_EVERY = 16  # ended tasks are dropped in batches: a done callback on each costs more
 
