@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -99,6 +101,27 @@ def test_a_pinned_release_is_kept_and_a_plugin_can_be_added(env, wheel):
 def test_extras_install_upstreams_plugins(env, wheel):
     env.uv("install", f"{wheel}[openai,silero]")
     assert env.run("-c", f"from livekit.plugins import openai, silero; {OUTCOME}") == FIXED
+
+
+def test_the_dockerfiles_steps(tmp_path, wheel):
+    """In a folder, in place of the image. The first step only installs uv and adds a user."""
+    page, project, image = (ROOT / "docs/deploying.md").read_text(), tmp_path / "a", tmp_path / "b"
+    for source, target in [(wheel, "wheels/"), (ROOT / "examples/worker.py", "src/agent.py")]:
+        (project / os.path.dirname(target)).mkdir(parents=True)
+        shutil.copy(source, project / target)
+
+    def run(command, cwd, **variables):
+        path = f"{cwd}/.venv/bin:{os.path.dirname(shutil.which(UV))}:{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "UV_PYTHON": sys.executable} | variables
+        return subprocess.run(command, shell=True, cwd=cwd, env=env, timeout=900).returncode
+
+    [add] = re.findall(r"`(uv add .*?)`", page)
+    assert run(f"uv init --bare && {add}", project) == 0
+    shutil.copytree(project, image, ignore=shutil.ignore_patterns(".venv"))
+    _, *steps = re.findall(r"^RUN (.*)", page, re.M)
+    [start] = re.findall(r"^CMD (.*)", page, re.M)
+    assert run(" && ".join([*steps, " ".join([*json.loads(start), "--help"])]), image) == 0
+    assert run(" && ".join(steps), image, LIVEKIT_HARDENED_DRAIN_TIMEOUT="soon") == 1
 
 
 def test_git_urls_serve_a_users_tests_and_type_checks(env):
