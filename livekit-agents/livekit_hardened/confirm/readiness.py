@@ -5,7 +5,7 @@ from livekit_hardened.patching.releases import parse_release
 from livekit_hardened.runtime.settings import HardeningError
 
 # The two packages are released together.
-FAULTS_VERSION = "0.2"
+FAULTS_VERSION = "0.3"
 INSTALL_FAULTS = (
     f"install livekit-plugins-faults {FAULTS_VERSION} or later: pip install its wheel, or "
     "./livekit-plugins/livekit-plugins-faults in a checkout of livekit-agents-hardened"
