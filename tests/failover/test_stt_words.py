@@ -60,34 +60,6 @@ async def test_without_timestamps_the_reported_part_is_cut_off(faults, sentence,
         assert [final.text for final in phone.finals][1:] == [rest]
 
 
-IN_PARTS = {"words_per_final": 17, "latency": 1}
-
-
-@regression
-@pytest.mark.parametrize("fault", ["die", "drop"])
-@pytest.mark.parametrize("backup", [PLAIN, TIMED, IN_PARTS], ids=["plain", "timed", "in parts"])
-async def test_a_late_final_that_lacks_the_last_words(faults, fault, backup):
-    async with Phone(faults, IN_PARTS, backup) as phone:
-        await phone.say(20, pause=0.8)
-        if len(phone.heard) != 17:
-            raise RuntimeError("the first part has not come alone")
-        getattr(phone.primary, fault)()
-        await phone.keep_quiet(8)
-        await phone.say(3, pause=3)
-        assert phone.heard == phone.said
-
-
-@regression
-async def test_the_last_words_outlast_a_retry_that_fails(faults):
-    async with Phone(faults, IN_PARTS, PLAIN) as phone:
-        await phone.say(20, pause=0.8)
-        phone.primary.drop()
-        await phone.keep_quiet(0.8)
-        phone.primary.die()
-        await phone.keep_quiet(3)
-        assert (phone.heard, phone.changes) == (phone.said, [DOWN])
-
-
 @pytest.mark.parametrize("pause", [0, 0.3, 3])
 @pytest.mark.parametrize("respelt", [0, 3, 15])
 async def test_a_whole_utterance_is_not_reported_again(faults, pause, respelt):
@@ -101,7 +73,7 @@ async def test_a_whole_utterance_is_not_reported_again(faults, pause, respelt):
         assert phone.heard == phone.said
 
 
-@pytest.mark.parametrize("amount", ["twenty five dollars", "25 dollars"])
+@pytest.mark.parametrize("amount", ["twenty five dollars", "25 dollars", "25 US dollars"])
 async def test_an_end_that_is_spelt_otherwise_is_no_new_turn(faults, amount):
     async with Phone(faults, PLAIN, {"spelling": {"$25": amount}}) as phone:
         await phone.speak(15)
@@ -109,6 +81,34 @@ async def test_an_end_that_is_spelt_otherwise_is_no_new_turn(faults, amount):
         phone.primary.die()
         await phone.keep_quiet(3)
         assert phone.heard == phone.said
+
+
+@pytest.mark.parametrize(
+    ("backup", "pause"),
+    [
+        pytest.param({"spelling": {"w17": "other"}, "endpointing": 1.2}, 0, id="joins the two"),
+        pytest.param({"words_per_final": 10, "real_time": True}, 1, id="in parts"),
+        pytest.param({"spelling": {f"w{n}": "" for n in range(18)}}, 20, id="finds no words"),
+    ],
+)
+async def test_what_follows_an_answered_utterance_is_reported_alone(faults, backup, pause):
+    async with Phone(faults, PLAIN, backup) as phone:
+        await phone.say(18, pause=0.8)
+        phone.primary.die()
+        await phone.keep_quiet(pause)
+        await phone.say("no cancel that", pause=2)
+        assert phone.heard == phone.said
+
+
+async def test_a_backup_that_ends_speech_before_its_transcript_ends_the_next_turn(faults):
+    phone = Phone(faults, {"reports_speech": "after"}, {"reports_speech": "before"})
+    phone.turn_detection = "stt"
+    async with phone:
+        await phone.say(15, pause=1)
+        phone.primary.die()
+        await phone.keep_quiet(20)
+        await phone.say("yes", pause=5)
+        assert phone.turns[1:] == ["yes"]
 
 
 async def test_a_whole_utterance_does_not_seem_to_begin_again(faults):

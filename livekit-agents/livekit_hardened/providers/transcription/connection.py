@@ -20,7 +20,6 @@ from ...runtime.logs import logger
 from ..pace import pace_of
 from ..repeatable import may_ask_twice
 from .habits import needs_flush
-from .recheck import Recheck
 from .repeats import Repeats, text_of
 from .replay_buffer import ROUNDING, Flush, ReplayBuffer, Span
 
@@ -42,7 +41,6 @@ class Connection:
     def start_over(self, live_from: float | None = None) -> None:
         """For a new socket, whose timestamps begin again."""
         self.repeats = Repeats()
-        self.recheck: Recheck | None = None
         self.had_replay = False
         self.sent_until = self._sent = self.billed = 0.0
         # For each stretch of audio: the seconds sent before it, and its position in the buffer.

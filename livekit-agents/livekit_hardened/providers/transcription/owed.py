@@ -105,14 +105,6 @@ class Owed:
         asked = (u for u in self.utterances if u.closed <= until)
         return all(u.is_answered or u.could_end_with(self.settled) for u in asked)
 
-    def unsure(self) -> tuple[float, str] | None:
-        """Where speech began that only seems to be answered, and its text. A word or two is."""
-        is_answered = self._untimed and all(u.is_answered for u in self.utterances)
-        is_long = any(u.end - u.start > limits.SHORT_SOUND for u in self.utterances[-1:])
-        if not (self.has_vad and is_answered and is_long) or self.has_interim_words:
-            return None
-        return max(self.settled, self.utterances[0].start - limits.SPEECH_LEAD), self.reported_text
-
     def may_be_coughs(self, last: Utterance) -> bool:
         """Only short sounds, and not the repeated tries of a caller who hears silence."""
         sounds = (u for u in self.utterances if u.end <= last.end)

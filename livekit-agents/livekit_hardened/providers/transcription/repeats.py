@@ -31,10 +31,6 @@ class Repeats:
     def __init__(self, reported: str = "") -> None:
         self._expected = _words(reported) if reported else []
 
-    @property
-    def expects_more(self) -> bool:
-        return bool(self._expected)
-
     def remove(self, event: SpeechEvent) -> SpeechEvent | None:
         """The event without the repeated words that it begins with. None if that is all it has."""
         if not self._expected or not (text := text_of(event)):

@@ -25,7 +25,6 @@ from .connection import Connection
 from .deadlines import Deadlines
 from .habits import needs_flush, turn_limit
 from .owed import Owed, Utterance
-from .recheck import Recheck
 from .repeats import Repeats, text_of
 from .replay_buffer import ROUNDING, Flush, ReplayBuffer, Span
 
@@ -53,8 +52,6 @@ class Transcriber(ABC):
         self.alarm, self._background = Alarm(), background
         self._tries_needed = limits.TRIES
         self._tidy_at = self._first_offset = 0.0
-        self._unsure: tuple[float, str] | None = None
-        self._sure_at = -math.inf  # by then, a healthy connection has given the rest
         self._began: float | None = None  # the outer stream's timeline, by the wall clock
 
     @abstractmethod
@@ -89,8 +86,7 @@ class Transcriber(ABC):
             for connection in self.live if upstream_is_at_least("1.9.0") else ():
                 self._join_timeline(connection)
         self.note_reading()
-        if not (self._unsure and now() < self._sure_at):
-            self.buffer.drop_before(self.owed.tidy(self.buffer.start))
+        self.buffer.drop_before(self.owed.tidy(self.buffer.start))
 
     def note_reading(self) -> None:
         if self.serving:
@@ -106,14 +102,8 @@ class Transcriber(ABC):
 
     def go_live(self, connection: Connection) -> None:
         """Replay what is owed, and go on with each frame as it comes."""
-        self._unsure = self.owed.unsure() or self._unsure
-        spans = self._replay()
-        if self._unsure and now() < self._sure_at and not self.owed.utterances:
-            connection.catch_up([(self._unsure[0], self.buffer.end)])
-            connection.recheck = Recheck(self._unsure[1])
-        else:
-            connection.catch_up(spans)
-            connection.repeats = Repeats(self.owed.reported_text)
+        connection.catch_up(self._replay())
+        connection.repeats = Repeats(self.owed.reported_text)
         if not connection.had_replay:
             self._join_timeline(connection)
         if self.buffer.input_ended:
@@ -268,15 +258,6 @@ class Transcriber(ABC):
     # What they say
 
     def on_event(self, source: Connection, event: SpeechEvent) -> None:
-        events = [event]
-        if (recheck := source.recheck) and event.type != _Type.RECOGNITION_USAGE:
-            with guard("reading a transcript"):
-                events = recheck.sift(event, has_caller_gone_on=bool(self.owed.utterances))
-                source.recheck = None if recheck.is_over else recheck
-        for each in events:
-            self._take(source, each)
-
-    def _take(self, source: Connection, event: SpeechEvent) -> None:
         fresh: SpeechEvent | None = event
         with guard("reading a transcript"):
             if event.type == _Type.RECOGNITION_USAGE:
@@ -324,8 +305,6 @@ class Transcriber(ABC):
             source.repeats = Repeats()
         deadlines.last_progress = moment
         self.owed.note_final(text, place, source.read_until())
-        self._unsure = None
-        self._sure_at = moment + limits.FINAL_TAKES if source.is_live else -math.inf
         if source.is_live:
             deadlines.has_just_lost = False
         else:
