@@ -1,6 +1,7 @@
 """Programs that work on stock, and that an outage plan could take for an outage or repeat."""
 
 import asyncio
+import contextlib
 
 import pytest
 from livekit.agents import Agent, APIStatusError, StopResponse
@@ -10,6 +11,7 @@ from livekit.plugins.faults import ToolCall
 from livekit_hardened import OutagePlan, call_report, set_outage_plan
 from midcall.plan_rig import PLAN, planned, steps
 from midcall.stall_rig import Clerk, PausingOutput, words
+from midcall.turns import tool
 from support import settle
 
 REFUSED = APIStatusError("too many requests", status_code=429, retryable=False)
@@ -145,4 +147,34 @@ async def test_a_second_try_that_only_runs_a_tool_has_answered(faults):
     faults.fail("llm.request", REFUSED, times=1)
     await call.say()
     assert (steps(call), faults.visits("tool"), call.closes) == (["retry"], 1, [])
+    await call.end()
+
+
+@pytest.mark.parametrize("held_back", ["tools", "instructions", "history", "own context"])
+async def test_what_was_held_back_from_a_reply_is_not_in_its_second_try(faults, held_back):
+    call = await planned(faults, agent=Agent(instructions=""))
+    agent, chat, requests = call.session.current_agent, call.session.llm.chat, []
+
+    def noting(*, chat_ctx, tools, **options):
+        requests.append([*(tool.id for tool in tools), *words_in(chat_ctx)])
+        return chat(chat_ctx=chat_ctx, tools=tools, **options)
+
+    def words_in(context):
+        return [message.text_content for message in context.messages()]
+
+    call.session.llm.chat, context = noting, agent.chat_ctx.copy()
+    faults.fail("llm.request", REFUSED, times=1)
+    options = {"chat_ctx": context} if held_back == "own context" else {}
+    with contextlib.suppress(APIStatusError):
+        await call.session.generate_reply(instructions="Read the order back.", **options)
+    context.add_message(role="user", content="secret")
+    if held_back == "tools":
+        await agent.update_tools([tool("secret")])
+    elif held_back == "instructions":
+        await agent.update_instructions("secret")
+    elif held_back == "history":
+        await agent.update_chat_ctx(context)
+    await settle(3)
+    assert requests
+    assert "secret" not in str(requests)
     await call.end()

@@ -24,6 +24,7 @@ class _Request(NamedTuple):
     activity: AgentActivity
     options: dict[str, Any]
     context: contextvars.Context
+    inputs: list[object]
 
 
 _request = Slot[_Request]("request")
@@ -36,7 +37,8 @@ class SecondTry:
         self._latest: SpeechHandle | None = None
 
     def note_request(self, options: dict[str, Any]) -> None:
-        self._options = options
+        chat_ctx = options.get("chat_ctx")  # the application may go on to change it
+        self._options = options | {"chat_ctx": chat_ctx.copy()} if chat_ctx else options
 
     def note_reply(self, event: SpeechCreatedEvent) -> None:
         """A realtime model's own reply comes with no request."""
@@ -45,9 +47,8 @@ class SecondTry:
             self._give_way()
         is_a_tools = asyncio.current_task() in causes.running_tools(self._call)
         if (activity := self._call.session._activity) and not is_a_tools:
-            _request.set(
-                event.speech_handle, _Request(activity, options, contextvars.copy_context())
-            )
+            request = _Request(activity, options, contextvars.copy_context(), _inputs(activity))
+            _request.set(event.speech_handle, request)
 
     def make(self, lost: Lost) -> bool:
         """False if it may not be made, or the call has moved on."""
@@ -61,7 +62,7 @@ class SecondTry:
         if is_leaving or owed.is_replying(activity) or owed.turn_detection(activity):
             return False
         has_run_a_tool = any(item.type == "function_call" for item in speech.chat_items)
-        if has_run_a_tool or speech.num_steps > 1:
+        if has_run_a_tool or speech.num_steps > 1 or request.inputs != _inputs(activity):
             return False
         if overrides(activity.agent, "llm_node") or not has_repeatable_model(activity):
             return False
@@ -69,7 +70,6 @@ class SecondTry:
         options: dict[str, Any] = request.options | {"schedule_speech": True}
         message = options.pop("user_message", None)  # which is in the history by now
         if message and (chat_ctx := options.get("chat_ctx")):
-            options["chat_ctx"] = chat_ctx = chat_ctx.copy()
             chat_ctx.insert(message)
         self._latest = request.context.run(activity._generate_reply, **options)
         _request.clear(self._latest)
@@ -81,6 +81,11 @@ class SecondTry:
         is_under_way = self._call.session.agent_state == "speaking"
         if speech and not (is_under_way or speech.chat_items or causes.running_tools(self._call)):
             speech.interrupt(force=True)
+
+
+def _inputs(activity: AgentActivity) -> list[object]:
+    """An update replaces one of these, and may end a mask or a gate that the request was under."""
+    return [activity.agent.instructions, activity.agent._chat_ctx, *activity.tools]
 
 
 def has_repeatable_model(activity: AgentActivity) -> bool:
