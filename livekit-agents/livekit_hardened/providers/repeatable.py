@@ -1,6 +1,7 @@
 """Which requests may be sent a second time. Whatever is not known here is left as on stock.
 
-The tables were checked against the source of the official plugins, release 1.8.9.
+The tables were checked against the source of the official plugins, release 1.8.9. The long ones
+are compiled on first use, to keep the import quick.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ from .hedging import own_hedge_delay
 # Their classes dial a hosted service, at an address that is fixed or in one of `_ADDRESS_FIELDS`.
 # Left out: langchain (runs a graph), perplexity (always searches), and those that serve the user's
 # own deployment or hide their address.
-_PLUGINS = re.compile(
+_PLUGINS = (
     r"livekit\.plugins\.(anthropic|assemblyai|asyncai|aws|azure|baseten|bland|cambai|cartesia"
     r"|cerebras|deepgram|elevenlabs|fal|fireworksai|fishaudio|gladia|gnani|google|gradium|groq|hume"
     r"|inworld|lmnt|meta|minimax|mistralai|murf|nabrah|neuphonic|nvidia|openai|resemble|respeecher"
     r"|rime|sarvam|simplismart|smallestai|soniox|speechify|speechmatics|spitch|upliftai|vakyam"
     r"|xai)\.(?!aiplatform)"
 )
-_FIXED_ADDRESS = re.compile(r"livekit\.plugins\.(aws|azure|fal|google|lmnt|resemble|xai)\.")
+_FIXED_ADDRESS = r"livekit\.plugins\.(aws|azure|fal|google|lmnt|resemble|xai)\."
 _ALWAYS = re.compile(r"livekit\.(agents\.inference|plugins\.faults)\.")
 _ADDRESS_FIELDS = [
     *("_base_url", "_ws_base_url", "_ws_url", "_url", "_model_endpoint", "_ws._base_url"),
@@ -36,7 +37,7 @@ _ADDRESS_FIELDS = [
     *("_client.base_url", "_client.sdk_configuration.server_url"),
 ]
 # Where those plugins point by themselves. Not Letta, which runs an agent, nor a local Ollama.
-_HOSTED = re.compile(
+_HOSTED = (
     r"(.+\.)?((anthropic|assemblyai|async|cometapi|deepgram|deepseek|googleapis|groq|nebius"
     r"|neuphonic|openai|respeecher|soniox|speechmatics|telnyx|nvcf\.nvidia)\.com"
     r"|(bland|camb|cartesia|cerebras|fireworks|gradium|hume|inworld|meta|mistral|murf|nabrah"
@@ -45,15 +46,15 @@ _HOSTED = re.compile(
     r"|octoai\.run|simplismart\.live|spitch\.app|together\.xyz|upliftai\.org)"
 )
 # The OpenAI plugin's chat client can be pointed at anything, so only its own choices count.
-_OPENAI_HOSTS = re.compile(
+_OPENAI_HOSTS = (
     r"(.+\.)?((cometapi|deepseek|nebius|openai|telnyx)\.com|ai\.cloud\.ovh\.net|octoai\.run"
     r"|(cerebras|fireworks|openrouter|sambanova|x)\.ai|together\.xyz)"
 )
-_AZURE_HOSTS = re.compile(
+_AZURE_HOSTS = (
     r".+\.((openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)|cognitive\.microsoft\.com)"
 )
 # Below the root of a vendor's API there may be an assistant, or the user's own deployment.
-_API_ROOT = re.compile(r"(/(api|inference|openai|ai|responses|v\d\w*))*/?")
+_API_ROOT = r"(/(api|inference|openai|ai|responses|v\d\w*))*/?"
 
 # Models and request options with which the provider runs tools or keeps a conversation.
 _MODELS_WITH_TOOLS = re.compile(
@@ -92,7 +93,7 @@ def may_ask_twice(provider: Any, tools: Sequence[object] = (), extra_kwargs: obj
 @functools.cache
 def is_official(module: str) -> bool:
     """A quick first test: the classes of any other module are never asked twice."""
-    return bool(_ALWAYS.match(module) or _PLUGINS.match(module))
+    return bool(_ALWAYS.match(module) or re.match(_PLUGINS, module))
 
 
 def is_vouched_for(adapter: object) -> bool:
@@ -104,17 +105,19 @@ def _is_hosted(provider: Any) -> bool:
     module = type(provider).__module__  # a subclass has its own
     if _ALWAYS.match(module):
         return True
-    if not _PLUGINS.match(module):
+    if not re.match(_PLUGINS, module):
         return False
     client = type(getattr(provider, "_client", None)).__name__
     if client == "AsyncAzureOpenAI":  # each customer has an address of their own
-        return bool(_AZURE_HOSTS.fullmatch(_split(provider._client.base_url)[0]))
+        return bool(re.fullmatch(_AZURE_HOSTS, _split(provider._client.base_url)[0]))
     if addresses := [_split(a) for a in fields(provider, _ADDRESS_FIELDS) if not callable(a)]:
         if not isinstance(provider, llm.LLM):
-            return all(_HOSTED.fullmatch(host) for host, _ in addresses)
+            return all(re.fullmatch(_HOSTED, host) for host, _ in addresses)
         hosts = _OPENAI_HOSTS if module.startswith("livekit.plugins.openai.") else _HOSTED
-        return all(hosts.fullmatch(host) and _API_ROOT.fullmatch(path) for host, path in addresses)
-    return client == "Mistral" or bool(_FIXED_ADDRESS.match(module))
+        return all(
+            re.fullmatch(hosts, host) and re.fullmatch(_API_ROOT, path) for host, path in addresses
+        )
+    return client == "Mistral" or bool(re.match(_FIXED_ADDRESS, module))
 
 
 def _has_effects(provider: llm.LLM[Any], tools: Sequence[object], extra_kwargs: object) -> bool:

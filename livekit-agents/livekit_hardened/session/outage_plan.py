@@ -17,13 +17,11 @@ if TYPE_CHECKING:
 Phrase: TypeAlias = "str | os.PathLike[str] | Sequence[rtc.AudioFrame]"
 """Words to synthesise, an audio file, or its frames."""
 
-_AUDIO_FILE = re.compile(
-    r".*\.(wav|mp3|ogg|opus|flac|m4a|aac|webm|aiff?|gsm|[au]law|pcm|raw)|\w+://\S+", re.IGNORECASE
-)
-_PUNCTUATION = re.compile(r"\(0\)|[\s()./\u2010-\u2015\u202a-\u202e-]")  # as pasted from contacts
-_NUMBER = re.compile(r"\+?[0-9]{2,15}")
-_PARAMETER = re.compile(r"[a-z][\w-]*=\S+", re.IGNORECASE)
-_SIP_ADDRESS = re.compile(r"<?(?:(sips?):|(?=[^:]+@))([^\s<>,]+)>?", re.IGNORECASE)
+_AUDIO_FILE = r"(?i).*\.(wav|mp3|ogg|opus|flac|m4a|aac|webm|aiff?|gsm|[au]law|pcm|raw)|\w+://\S+"
+_PUNCTUATION = r"\(0\)|[\s()./\u2010-\u2015\u202a-\u202e-]"  # as pasted from contacts
+_NUMBER = r"\+?[0-9]{2,15}"
+_PARAMETER = r"(?i)[a-z][\w-]*=\S+"
+_SIP_ADDRESS = r"(?i)<?(?:(sips?):|(?=[^:]+@))([^\s<>,]+)>?"
 
 followers: list[Callable[[Call], object]] = []
 """Told of a plan that is set in mid-call. Empty unless the `outage_plan` fix is on."""
@@ -66,7 +64,7 @@ class Planned:
 
 
 def _phrase(name: str, phrase: object) -> Phrase | None:
-    if isinstance(phrase, str) and not _AUDIO_FILE.fullmatch(phrase.strip()):
+    if isinstance(phrase, str) and not re.fullmatch(_AUDIO_FILE, phrase.strip()):
         if not phrase.strip():
             raise ValueError(f"{name} is empty; for no phrase, leave it out")
         return phrase
@@ -94,10 +92,10 @@ def _address(typed: object) -> str:
     if not isinstance(typed, str):
         raise TypeError(f"transfer_to must be a string, such as '+15550100199', not {typed!r}")
     number, *parameters = typed.strip().split(";")
-    number = _PUNCTUATION.sub("", number.lower().removeprefix("tel:"))
-    if _NUMBER.fullmatch(number) and all(map(_PARAMETER.fullmatch, parameters)):
+    number = re.sub(_PUNCTUATION, "", number.lower().removeprefix("tel:"))
+    if re.fullmatch(_NUMBER, number) and all(re.fullmatch(_PARAMETER, p) for p in parameters):
         return ";".join([f"tel:{number}", *parameters])
-    if address := _SIP_ADDRESS.fullmatch(typed.strip()):
+    if address := re.fullmatch(_SIP_ADDRESS, typed.strip()):
         return f"{(address[1] or 'sip').lower()}:{address[2]}"
     raise ValueError(
         "transfer_to must be a phone number, such as '+1 555 010 0199', or a SIP address, such as "
