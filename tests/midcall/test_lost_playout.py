@@ -177,6 +177,49 @@ async def test_an_output_that_has_been_late_is_waited_for(faults):
     await line.end()
 
 
+@pytest.mark.parametrize(("seconds", "lag"), [(2, 2), (30, 5)])
+async def test_an_output_that_has_lagged_within_the_grace_is_waited_for(faults, seconds, lag):
+    line = await Line(faults, speaker=Remote).start()
+    await say(line, seconds)
+    await settle(seconds + lag)
+    line.speaker.report(seconds)
+    await settle()
+    goodbye = await say(line, 1)
+    await settle(6)
+    assert not goodbye.done()
+    line.speaker.report(1)
+    await ends_within(0.1, goodbye.wait_for_playout())
+    await line.end()
+
+
+@regression
+async def test_an_output_that_has_been_punctual_is_not(faults):
+    line = await Line(faults, speaker=Remote).start()
+    await say(line, 2)
+    await settle(2.2)
+    line.speaker.report(2)
+    await settle()
+    await ends_within(4.6, (await say(line, 1)).wait_for_playout())
+    await line.end()
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+async def test_an_output_that_cannot_be_cleared_plays_the_next_speech_later(faults, interrupted):
+    line = await Line(faults, speaker=Remote).start()
+    first = await say(line, 20)
+    await settle(1)
+    first.interrupt()
+    await settle(6)
+    goodbye = await say(line, 2)
+    await settle(13)
+    line.speaker.report(20, interrupted)
+    await settle(2)
+    assert not goodbye.done()
+    line.speaker.report(2)
+    await ends_within(0.1, goodbye.wait_for_playout())
+    await line.end()
+
+
 @pytest.mark.skipif(not hasattr(Remote, "on_playback_progressed"), reason="no such report")
 async def test_an_output_that_reports_progress_is_waited_for(faults):
     line = await Line(faults, speaker=Remote).start()

@@ -52,6 +52,8 @@ class _Watch:
         self._grace = GRACE
         self._tools: Collection[object] = ()
         self._progressed_at = -math.inf
+        self._busy_until = -math.inf
+        """With what we have ended, if it cannot be cleared and so plays on."""
         output.on("playback_progressed", self._note_progress)
 
     def _note_progress(self, _: object) -> None:
@@ -81,7 +83,8 @@ class _Watch:
         output = self._output
         is_guess = isinstance(output, _AVATARS) and not output._wait_playback_start
         slack = (SLOWEST - 1) * self._playout.segment + (UNSEEN_START if is_guess else 0)
-        return max(self._playout.audible_until(), self._progressed_at) + self._grace + slack
+        ends_at = max(self._playout.audible_until(), self._busy_until + self._playout.segment)
+        return max(ends_at, self._progressed_at) + self._grace + slack
 
     def set_timer(self, earliest: float = 0) -> None:
         if self._timer:
@@ -98,7 +101,8 @@ class _Watch:
                 return self.set_timer(now() + GRACE)
             logger.warning("%s has not reported the end of a speech; ending it", self._output.label)
             heard = self._heard if was_cut else self._playout.segment
-            self._unreported.append(heard)
+            self._unreported.append(self._playout.segment)
+            self._busy_until = max(self._busy_until, now()) + self._playout.segment - heard
             self._is_ending = True
             try:
                 self._output.on_playback_finished(playback_position=heard, interrupted=was_cut)
@@ -113,6 +117,9 @@ class _Watch:
                 self._unreported.remove(nearest)
                 self._grace = SLOW_GRACE
                 return False
+        if not (self._is_ending or interrupted or self._playout.is_waiting):
+            lag = now() - self._playout.audible_until()
+            self._grace = max(self._grace, min(GRACE + 2 * lag, SLOW_GRACE))
         self._length = self._cleared_at = None
         self.set_timer()
         if self._stop_intercepting:
