@@ -5,6 +5,7 @@ import time
 
 import pytest
 from livekit.agents import Agent
+from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
 from midcall.line import Line
@@ -30,14 +31,15 @@ class Masking(Patient):
                 yield event
 
 
-async def start(faults, monkeypatch, *, agent=Patient, interim_results=True, **handling):
+async def start(faults, monkeypatch, *, agent=Patient, interim_results=True, llm=None, **handling):
     clock = asyncio.get_running_loop().time
     origin = time.time() - clock()
     monkeypatch.setattr(time, "time", lambda: origin + clock())
     handling = {"user_turn_limit": {"max_duration": 5}} | handling
     provider = ScriptedSTT(faults)
     provider.capabilities.interim_results = interim_results
-    line = await Line(faults, stt=provider, turn_handling=handling).start(agent())
+    models = {"stt": provider, "llm": llm or fakes.LLM(faults)}
+    line = await Line(faults, turn_handling=handling, **models).start(agent())
     return line, line.session.stt.send, line.session.current_agent.exceeded
 
 
@@ -104,6 +106,20 @@ async def test_a_long_talker_exceeds_it_on_a_final_transcript(faults, monkeypatc
         await settle(2)
         if interims:
             send("interim_transcript", "and then")
+    send("final_transcript", "And then.")
+    await settle(40)
+    assert exceeded == [(20, "And then.")]
+    await line.end()
+
+
+async def test_so_does_one_whose_words_a_realtime_model_transcribes(faults, monkeypatch):
+    model = fakes.RealtimeModel(faults)
+    model.capabilities.turn_detection = False
+    line, send, exceeded = await start(faults, monkeypatch, llm=model)
+    make_sound(line.session)
+    for _ in range(10):
+        await settle(2)
+        send("interim_transcript", "and then")
     send("final_transcript", "And then.")
     await settle(40)
     assert exceeded == [(20, "And then.")]

@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 from livekit.agents import UserInputTranscribedEvent, UserStateChangedEvent
+from livekit.agents.llm import RealtimeModel
 from livekit.agents.voice.agent_activity import AgentActivity
 from livekit.agents.voice.events import AgentStateChangedEvent, UserTurnExceededEvent
 
@@ -89,6 +90,8 @@ def _look(call: Call) -> None:
         recognition = activity._audio_recognition
         if not (recognition and recognition._stt) or recognition._turn_detection_mode == "manual":
             return
+        if isinstance(activity.llm, RealtimeModel) and activity.llm.capabilities.user_transcription:
+            return  # the STT's words are then no events, so a talker would seem to have none
         is_one_sided = session.user_state == "speaking" and session.agent_state != "speaking"
         if not (is_one_sided and session.input.audio_enabled) or session._user_turn_claims:
             return
