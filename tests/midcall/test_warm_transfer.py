@@ -1,10 +1,13 @@
 """However a warm transfer ends. The tests that are no `regression` hold on stock too."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 from livekit import rtc
 from livekit.agents import Agent, ToolError
+from livekit.agents.beta.workflows import WarmTransferTask
+from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.supervisor import Transfer
 from support import events, python, reached, settle
@@ -100,6 +103,17 @@ async def test_a_slow_transfer_succeeds(faults, monkeypatch, failed_moves):
     await settle(5)
     assert [outcome.human_agent_identity for outcome in transfer.outcomes] == ["human-agent-sip"]
     await end(transfer)
+
+
+async def test_a_unit_test_whose_supervisor_has_no_room(faults, monkeypatch):
+    supervisor, merge = fakes.offline_session(fakes.Faults()), AsyncMock()
+    monkeypatch.setattr(WarmTransferTask, "_dial_human_agent", AsyncMock(return_value=supervisor))
+    monkeypatch.setattr(WarmTransferTask, "_merge_calls", merge)
+    transfer = await Transfer(faults, monkeypatch).start()
+    await transfer.task.connect_to_caller()
+    await settle()
+    assert (merge.await_count, transfer.outcomes[0].human_agent_identity) == (1, "human-agent-sip")
+    await transfer.session.aclose()
 
 
 def test_upstreams_workflows_are_not_imported_for_it():

@@ -57,7 +57,8 @@ class _Transfer:
 
     async def _merge(self, merge: Callable[[], Awaitable[object]], _: object) -> object:
         """Upstream stops listening for a hang-up before it moves the supervisor."""
-        if (supervisor := self._task._human_agent_sess) is None:
+        supervisor = self._task._human_agent_sess
+        if not (isinstance(supervisor, AgentSession) and supervisor._room_io):  # as in unit tests
             return await merge()
         room, on_hang_up = supervisor.room_io.room, self._task._on_human_agent_room_close
         missed: list[rtc.DisconnectReason.ValueType] = []
