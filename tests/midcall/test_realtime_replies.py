@@ -213,6 +213,19 @@ async def test_a_node_whose_reads_time_out_still_gets_the_whole_reply(faults):
     await line.end()
 
 
+async def test_a_unit_tests_text_model_needs_no_audio_stream(faults):
+    async def reply():
+        (modalities := asyncio.Future()).set_result(["text"])
+        message = llm.MessageGeneration("item", each("Hello."), None, modalities)
+        return llm.GenerationCreatedEvent(each(message), each(), user_initiated=True)
+
+    line, model = await start(faults)
+    model.sessions[0]._reply = reply
+    await line.session.generate_reply()
+    assert line.replies == ["Hello."]
+    await line.end()
+
+
 @pytest.mark.parametrize("after", [0, 0.6, 10])
 @pytest.mark.parametrize("listens_to", ["session", "model"])
 async def test_the_applications_own_retry_is_not_doubled(faults, after, listens_to):

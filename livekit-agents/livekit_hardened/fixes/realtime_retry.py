@@ -111,9 +111,11 @@ class _Reply:
     ) -> AsyncIterator[llm.MessageGeneration]:
         async for message in messages:
             self._streams.append(text := _Watched(message.text_stream))
-            self._audio.append(audio := _Watched(message.audio_stream))
             watched = copy.copy(message)
-            watched.text_stream, watched.audio_stream = text, audio
+            watched.text_stream = text
+            if isinstance(message.audio_stream, AsyncIterable):  # a test's text model may have none
+                self._audio.append(audio := _Watched(message.audio_stream))
+                watched.audio_stream = audio
             yield watched
         self._may_have_more = False
         if second := await self._replacement():
