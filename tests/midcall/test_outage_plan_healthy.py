@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from unittest.mock import patch
 
 import pytest
 from livekit.agents import Agent, APIStatusError, StopResponse
@@ -105,6 +106,23 @@ async def test_long_hold_music_gives_way_to_the_reply(faults, speaker):
     faults.delay("turn", 5)
     await call.say(wait=10)
     assert (steps(call), call.replies, call.stalls) == (["hold"], ["Your table is booked."], [])
+    await call.end()
+
+
+async def test_a_phones_report_that_the_music_has_stopped_does_not_end_the_reply(faults):
+    class Phone(fakes.AudioOutput):
+        """Its reports take a round trip."""
+
+        def _end(self, interrupted):
+            later = asyncio.get_running_loop().call_later
+            with patch.object(self, "on_playback_finished") as held:
+                super()._end(interrupted)
+            later(0.4, lambda: self.on_playback_finished(**held.call_args.kwargs))
+
+    call = await planned(faults, [words(10)], OutagePlan(hold=words(28)), speaker=Phone)
+    faults.delay("turn", 5)
+    await call.say(wait=13)
+    assert (steps(call), call.session.agent_state) == (["hold"], "speaking")
     await call.end()
 
 

@@ -23,7 +23,8 @@ SLACK = 3.0
 """For the output to take a phrase, and to report its end. It may be paused, or down."""
 REPLY_WAITS = 3.0
 """For a phrase to end. A longer one, such as music, is then cut."""
-_CLEARING_TAKES = 0.1
+_CLEARING_TAKES = 2.0
+"""At most. The report of a phrase that was cut would end the next reply if it came any later."""
 
 _CAPTURING = "_AudioOutput__capturing"
 """While it is set, frames begin no new segment that a reply could wait for."""
