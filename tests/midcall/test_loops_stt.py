@@ -239,7 +239,7 @@ async def test_a_stream_that_keeps_failing_is_reported(faults, then):
     faults.fail("stt.connect", ConnectionResetError())
     line = await Line(faults).start()
     faults.fail("stt.connect", then)
-    await line.make_noise(40)
+    await line.make_noise(48)
     assert (len(line.fatal), line.closes) == (2, [])
     assert type(line.errors[-1].error.error) is type(then)
     first, *between, last = [event.error.recoverable for event in line.errors]

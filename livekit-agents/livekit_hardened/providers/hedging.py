@@ -22,7 +22,7 @@ def set_hedge_delay(
     for one that runs tools or keeps a conversation itself, as a LangGraph agent does.
 
     It takes the place of `LIVEKIT_HARDENED_HEDGE_DELAY` from the next request on. With `math.inf`
-    only a failure brings the next provider in. None undoes an earlier call.
+    only a failure, or twelve silent timeouts, brings the next in. None undoes an earlier call.
     """
     from livekit.agents import llm, stt, tts
 
