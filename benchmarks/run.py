@@ -56,10 +56,17 @@ def ask(worker, measure):
 
 
 def ask_both(pair, measure):
-    """At the same time, for a measure that mostly waits."""
+    """At the same time, for a measure that is long or mostly waits."""
     for worker in pair:
         print(measure, file=worker.stdin, flush=True)
     return [json.loads(worker.stdout.readline()) for worker in pair]
+
+
+def share_a_core(pair):
+    """A virtual machine's cores can differ in speed by half, for many seconds at a time."""
+    if sys.platform == "linux":
+        for worker in pair:
+            os.sched_setaffinity(worker.pid, [min(os.sched_getaffinity(0))])
 
 
 def sample(pair, measure, rounds):
@@ -162,7 +169,8 @@ def failover():
 
 def crowd():
     for name, measure in [("", "crowd"), (", delay of 1 s", "crowd 1")]:
-        with workers("failover") as pair:  # side by side, so that both see the same machine load
+        with workers("failover") as pair:
+            share_a_core(pair)
             stock, ours = typical([ask_both(pair, measure) for _ in range(3)])
         figures = f"CPU: stock {stock:.2f} s, fixed {ours:.2f} s"
         row(f"200 sessions{name}", figures, ours / stock, 1.15)
