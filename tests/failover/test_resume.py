@@ -103,6 +103,25 @@ async def test_it_goes_on_after_12_of_25_words(faults, where, how, timed):
 
 
 @regression
+@pytest.mark.parametrize("said", [1, 2])
+@pytest.mark.parametrize("how", ["refuses", "drops", "stalls"])
+async def test_a_voice_that_takes_sentences_has_no_whole_one_repeated(faults, how, said):
+    primary, backup = fakes.TTS(faults, streaming=False), voice(faults, "backup")
+    speak = primary._speak
+
+    async def fail_in_time(path, text, emitter):
+        if len(primary.requests) < said:
+            return await speak(path, text, emitter)
+        if how == "stalls":
+            await asyncio.sleep(1000)
+        raise REFUSAL if how == "refuses" else APIConnectionError()
+
+    primary._speak = fail_in_time
+    assert_said_once(await say(faults, tts.FallbackAdapter([primary, backup]), within=60))
+    assert list(backup.requests) == ["".join(SENTENCES[said:])]
+
+
+@regression
 async def test_without_timings_a_late_break_repeats_only_part(faults):
     provider = voice(faults, timed=False, breaks=[23])
     assert_said_once(await say(faults, provider))
@@ -267,3 +286,17 @@ def test_no_word_is_ever_skipped(timings):
         passage.seconds = heard = chance.uniform(0, clock - 0.1)
         first_unheard = next(place for place, end in ends if end > heard + 0.05)
         assert passage.rest(text).start <= first_unheard
+
+
+def test_a_sentence_that_was_asked_for_skips_only_what_was_heard():
+    chance = random.Random(0)
+    for _ in range(300):
+        sentences = chance.choices(["No. ", "Yes, that is so. "], k=4)
+        timed = [TimedString(sentence, n * 1.0) for n, sentence in enumerate(sentences)]
+        passage, frame, heard = Passage(), tone(), chance.randrange(1, 16) / 4
+        frame.userdata[USERDATA_TIMED_TRANSCRIPT] = [s for s in timed if s.start_time < heard]
+        passage.pass_on(frame)
+        passage.seconds, begun = heard, chance.choice(timed[int(heard) :])
+        start, whole = passage.rest("".join(sentences), begun).start, sentences[: int(heard)]
+        assert start <= len("".join(whole))
+        assert start == len("".join(whole)) or begun.start_time > heard

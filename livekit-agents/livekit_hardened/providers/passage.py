@@ -43,9 +43,12 @@ class Passage:
                 fitted = map(self._fit, words)
                 frame.userdata[USERDATA_TIMED_TRANSCRIPT] = [word for word in fitted if word]
 
-    def rest(self, text: str) -> Passage:
-        """From the sentence that it broke off in. If it said them all, that is `len(text)`."""
-        start = reached = self._reached(text)
+    def rest(self, text: str, begun: TimedString | None = None) -> Passage:
+        """From the sentence that it broke off in. If it said them all, that is `len(text)`.
+
+        `begun` is the last sentence that was asked for, of which no audio may have come.
+        """
+        start = reached = self._reached(text, begun)
         if reached < len(text):
             ends = [end.end() for end in SENTENCE_END.finditer(text, self.start, reached + 1)]
             # Markup that encloses text cannot be begun in the middle.
@@ -67,10 +70,10 @@ class Passage:
         spelt = _letters("".join(self._words))
         return bool(spelt) and _letters(text[self.start :]).startswith(spelt)
 
-    def _reached(self, text: str) -> int:
+    def _reached(self, text: str, begun: TimedString | None = None) -> int:
         """The first letter that may not have been heard."""
         places = [letter.start() for letter in LETTER.finditer(text, self.start)] + [len(text)]
-        by_words = places[min(self._letters_heard(text), len(places) - 1)]
+        by_words = places[min(self._letters_heard(text, begun), len(places) - 1)]
         if self._is_timed(text):
             return by_words
         seconds, place = self.seconds, self.start
@@ -81,7 +84,7 @@ class Passage:
             place += 1
         return max(by_words, place)
 
-    def _letters_heard(self, text: str) -> int:
+    def _letters_heard(self, text: str, begun: TimedString | None) -> int:
         spelling, heard, passed, latest = _letters(text[self.start :]), 0, 0, 0.0
         for word in self._words:
             began = word.start_time if is_given(word.start_time) else latest
@@ -94,6 +97,11 @@ class Passage:
             if is_given(word.end_time):
                 latest = max(latest, word.end_time - _HELD_SECONDS)
                 heard = passed if latest <= self.seconds else heard
+        else:
+            if begun and is_given(begun.start_time):
+                is_reached = latest < begun.start_time <= self.seconds + _HELD_SECONDS
+                if is_reached and spelling.startswith(_letters(begun), passed):
+                    return passed
         return heard
 
     def _fit(self, word: TimedString) -> TimedString:

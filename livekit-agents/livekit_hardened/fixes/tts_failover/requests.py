@@ -13,7 +13,7 @@ from typing import Any, cast
 from livekit.agents import APIConnectionError, APIConnectOptions, metrics, tts
 from livekit.agents.tts import fallback_adapter as upstream
 from livekit.agents.tts.stream_adapter import StreamAdapterWrapper
-from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT
+from livekit.agents.types import USERDATA_TIMED_TRANSCRIPT, TimedString
 from livekit.agents.utils import aio
 
 from ...patching import Patch, Slot, upstream_is_at_least
@@ -35,6 +35,8 @@ _openings = Slot[int]("openings")
 _MOST_OPENINGS = 2
 # On an attempt. ElevenLabs' plugin, for one, ends its segment in a `finally`.
 _ended_in_error = Slot[bool]("ended_in_error")
+# On an attempt that is given a sentence at a time: the latest, timed from the end of the others.
+_sentence_begun = Slot[TimedString]("sentence_begun")
 
 
 class BrokeOff(APIConnectionError):
@@ -191,7 +193,7 @@ class StreamedSynthesis(Synthesis):
         return self._stream._input_ch.closed
 
     def _rest(self) -> Passage:
-        return self._passage.rest("".join(self._text))
+        return self._passage.rest("".join(self._text), _sentence_begun.get(self._leader))
 
     def is_whole(self) -> bool:
         is_all_said = self._has_all_text() and self._rest().start == sum(map(len, self._text))
@@ -306,6 +308,14 @@ def _note_sent(self: tts.SynthesizeStream, *_: object, **__: object) -> None:
         attempt.observe()
 
 
+def _note_sentence(self: tts.AudioEmitter, delta_text: Any, *_: object, **__: object) -> None:
+    """It reaches the consumer only with its first audio, which a failed request never gives."""
+    attempt = current_attempt()
+    stream = attempt and attempt.stream
+    if isinstance(stream, StreamAdapterWrapper) and self._dst_ch is stream._event_ch:
+        _sentence_begun.set(attempt, delta_text)
+
+
 def _note_end(self: tts.AudioEmitter, *_: object, **__: object) -> None:
     if sys.exc_info()[1] and (attempt := current_attempt()):
         _ended_in_error.set(attempt, True)
@@ -326,6 +336,7 @@ def _limit_retries(
 def plan(patch: Patch) -> None:
     patch.after(tts.SynthesizeStream, "_mark_started", _note_sent)
     patch.before(tts.AudioEmitter, "__init__", _note_try)
+    patch.before(tts.AudioEmitter, "push_timed_transcript", _note_sentence)
     patch.before(tts.AudioEmitter, "end_segment", _note_end)
     patch.before(tts.AudioEmitter, "end_input", _note_end)
     patch.before(tts.ChunkedStream, "_emit_error", _limit_retries)
