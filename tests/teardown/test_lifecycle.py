@@ -355,3 +355,15 @@ async def test_a_close_that_is_queued_behind_a_restart_closes_that(faults):
     session = phone.session
     await asyncio.gather(session.aclose(), session.start(Caller(faults, "next")), session.aclose())
     assert (len(phone.closes), faults.still_open) == (2, [])
+
+
+@regression
+async def test_a_stuck_nested_task_leaves_its_parent_time_to_release(faults):
+    phone = Phone(faults)
+    await phone.start()
+    await phone.delegated()
+    faults.hang("task.on_exit")
+    faults.delay("agent_tools.close", 2)
+    await closes_in_time(phone.session, work=True)
+    assert faults.visits("task.on_exit") == faults.visits("agent_tools.close") == 1
+    await assert_nothing_left(phone)
