@@ -18,6 +18,11 @@ from support import settle
 REFUSED = APIStatusError("too many requests", status_code=429, retryable=False)
 
 
+async def refuse_slowly():
+    await settle(0.5)
+    raise REFUSED
+
+
 class Payer(Clerk):
     async def llm_node(self, *args):
         await self.faults.at("llm_node")
@@ -181,10 +186,10 @@ async def test_what_was_held_back_from_a_reply_is_not_in_its_second_try(faults, 
         return [message.text_content for message in context.messages()]
 
     call.session.llm.chat, context = noting, agent.chat_ctx.copy()
-    faults.fail("llm.request", REFUSED, times=1)
+    faults.call("llm.request", refuse_slowly, times=1)
     options = {"chat_ctx": context} if held_back == "own context" else {}
-    with contextlib.suppress(APIStatusError):
-        await call.session.generate_reply(instructions="Read the order back.", **options)
+    call.session.generate_reply(instructions="Read the order back.", **options)
+    await faults.reached("llm.request")
     context.add_message(role="user", content="secret")
     if held_back == "tools":
         await agent.update_tools([tool("secret")])
@@ -195,4 +200,20 @@ async def test_what_was_held_back_from_a_reply_is_not_in_its_second_try(faults, 
     await settle(3)
     assert requests
     assert "secret" not in str(requests)
+    await call.end()
+
+
+@pytest.mark.parametrize("told_by", ["await", "callback"])
+async def test_a_reply_whose_end_lifts_a_gate_gets_no_second_try(faults, told_by):
+    call = await planned(faults, [ToolCall("look_up")])
+    faults.fail("llm.request", REFUSED, times=1)
+    speech, lifted = call.session.generate_reply(instructions="A dry run."), asyncio.Event()
+    if told_by == "await":
+        with contextlib.suppress(APIStatusError):
+            await speech
+    else:
+        speech.add_done_callback(lambda _: lifted.set())
+        await lifted.wait()
+    await settle(3)
+    assert (faults.visits("llm.request"), faults.visits("tool")) == (1, 0)
     await call.end()

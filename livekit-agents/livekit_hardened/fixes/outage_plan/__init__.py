@@ -16,6 +16,7 @@ from livekit.agents import (
     ErrorEvent,
     SpeechCreatedEvent,
 )
+from livekit.agents.voice import SpeechHandle
 from livekit.agents.voice.agent_activity import AgentActivity
 
 from ...aio.waiting import now
@@ -23,7 +24,7 @@ from ...patching import Original, Patch
 from ...session import lifecycle, outage_plan, silence
 from ...session.call import Call
 from ...session.state import call_of, state_of
-from . import aside
+from . import aside, second_try
 from .responder import Responder
 
 
@@ -104,4 +105,6 @@ def plan(patch: Patch) -> None:
     lifecycle.around_close(patch, _close, innermost=False)
     patch.before(AgentActivity, "_resume_scheduling_task", _note_new_agent)
     patch.before(AgentActivity, "_generate_reply", _note_request)
+    for method in ("wait_for_playout", "add_done_callback"):
+        patch.before(SpeechHandle, method, second_try.note_awaited)
     patch.wrap(AgentSession, "_on_error", _unless_rescued)

@@ -83,6 +83,12 @@ class SecondTry:
             speech.interrupt(force=True)
 
 
+def note_awaited(self: SpeechHandle, *_: object, **__: object) -> None:
+    """Whoever is told of its end goes on, and may lift a mask or a gate of their own."""
+    if _request.get(self):
+        _request.clear(self)
+
+
 def _inputs(activity: AgentActivity) -> list[object]:
     """An update replaces one of these, and may end a mask or a gate that the request was under."""
     return [activity.agent.instructions, activity.agent._chat_ctx, *activity.tools]
