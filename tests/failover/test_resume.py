@@ -288,6 +288,13 @@ def test_no_word_is_ever_skipped(timings):
         assert passage.rest(text).start <= first_unheard
 
 
+def test_a_last_sentence_with_no_letters_is_not_taken_for_said():
+    passage, frame = Passage(), tone()
+    frame.userdata[USERDATA_TIMED_TRANSCRIPT] = [TimedString("Press this key. ", 0.0)]
+    passage.pass_on(frame)
+    assert passage.rest("Press this key. #", TimedString("#", passage.seconds)).start == 0
+
+
 def test_a_sentence_that_was_asked_for_skips_only_what_was_heard():
     chance = random.Random(0)
     for _ in range(300):

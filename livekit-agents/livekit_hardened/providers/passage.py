@@ -98,7 +98,7 @@ class Passage:
                 latest = max(latest, word.end_time - _HELD_SECONDS)
                 heard = passed if latest <= self.seconds else heard
         else:
-            if begun and is_given(begun.start_time):
+            if begun and LETTER.search(begun) and is_given(begun.start_time):
                 is_reached = latest < begun.start_time <= self.seconds + _HELD_SECONDS
                 if is_reached and spelling.startswith(_letters(begun), passed):
                     return passed
