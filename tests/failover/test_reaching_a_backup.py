@@ -208,6 +208,22 @@ async def test_the_opening_of_a_sentence_is_said_twice_at_most(faults, backup):
     assert session.history.items[-1].interrupted is not is_whole
 
 
+@pytest.mark.parametrize("path", ["stream", "synthesize"])
+@pytest.mark.parametrize("fault", ["fail", "hang"])
+async def test_a_backup_that_gives_nothing_does_not_cost_the_primary_its_retry(faults, fault, path):
+    primary = fakes.TTS(faults, name="primary", streaming=False)
+    backup = fakes.TTS(faults, name="backup", streaming=path == "stream")
+    faults.call("primary.frame", die_after, times=1)
+    getattr(faults, fault)(f"backup.{path}")
+    async with fakes.offline_session(faults, tts=tts.FallbackAdapter([primary, backup])) as session:
+        speaker = session.output.audio
+        await session.start(Agent(instructions=""))
+        await ends_within(12, session.say("One two three four.").wait_for_playout())
+    assert faults.visits("primary.synthesize") >= 2
+    assert 0.4 < speaker.played < 0.52  # 0.1 s a word
+    assert not session.history.items[-1].interrupted
+
+
 @regression
 @pytest.mark.parametrize("streaming", [True, False])
 @pytest.mark.parametrize("how", ["generate_reply", "say"])

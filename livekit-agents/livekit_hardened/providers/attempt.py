@@ -83,6 +83,8 @@ class Attempt:
         """The consumer has been given its output."""
         self.is_retrying = False
         """It has reported an error, and given nothing since."""
+        self.is_owed_retry = False
+        """Stock would have retried it, and we turned to a backup."""
         self.is_closing = False
         self.is_complete = False
         """Its output was read to the end, so an error can only be that of its close."""

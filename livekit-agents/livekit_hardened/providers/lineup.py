@@ -18,9 +18,12 @@ class Lineup:
             # Or one that always dies in mid-output would keep the others from ever being asked.
             self.order = sorted(self.order, key=self._health.failed_at)
         self._latest: dict[int, Attempt] = {}
+        self._asked_again: set[int] = set()
         self._passed = 0
 
     def note_asked(self, place: int, attempt: Attempt) -> None:
+        if place in self._latest:
+            self._asked_again.add(place)
         self._latest[place] = attempt
 
     def counts(self, failure: Attempt) -> bool:
@@ -58,12 +61,18 @@ class Lineup:
 
     def _candidates(self, running: Collection[Attempt]) -> list[tuple[int, Attempt | None]]:
         """Each place that is free and has said nothing, with its attempt if that has failed."""
-        latest = ((place, self._latest.get(place)) for place in range(len(self.order)))
+        latest = ((place, self._standing(place)) for place in range(len(self.order)))
         return [
             (place, attempt if attempt and attempt.error else None)
             for place, attempt in latest
             if attempt is None or not (attempt in running or attempt.has_led)
         ]
+
+    def _standing(self, place: int) -> Attempt | None:
+        """Its latest attempt. One that is owed a retry counts as not made, once."""
+        attempt = self._latest.get(place)
+        is_owed = attempt and attempt.is_owed_retry and place not in self._asked_again
+        return None if is_owed else attempt
 
     def _may_race(self, place: int) -> bool:
         return self._request.may_race(self.order[place])

@@ -133,9 +133,6 @@ class ChunkedSynthesis(Synthesis):
         return allows_retries and (_openings.get(self._stream) or 0) < _MOST_OPENINGS
 
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
-        """The one repeat is better spent on a backup."""
-        if self.may_start_over() and self.health.has_backup_for(attempt.provider):
-            return False
         return _count_opening(self._stream) <= _MOST_OPENINGS
 
     def usage_of(self, loser: Attempt, **fields: Any) -> metrics.TTSMetrics:
@@ -241,8 +238,6 @@ class StreamedSynthesis(Synthesis):
         super().deliver(output)
 
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
-        if self.may_start_over() and self.health.has_backup_for(attempt.provider):
-            return False  # the one repeat is better spent on that
         self.has_resumed = True
         return attempt not in self._passages and _count_opening(sentence) < _MOST_OPENINGS
 
@@ -329,8 +324,12 @@ def _limit_retries(
         return
     request = attempt.request
     has_begun = not attempt.is_probe and emitter.pushed_duration() > 0
-    if has_begun and isinstance(request, Synthesis) and not request.may_retry(attempt, self):
-        attempt.fail(api_error)
+    if has_begun and isinstance(request, Synthesis):
+        # The one repeat is better spent on a backup, if that gives any audio.
+        has_backup = request.health.has_backup_for(attempt.provider)
+        attempt.is_owed_retry = has_backup and request.may_start_over()
+        if attempt.is_owed_retry or not request.may_retry(attempt, self):
+            attempt.fail(api_error)
 
 
 def plan(patch: Patch) -> None:
