@@ -109,10 +109,15 @@ def test_the_unedited_copy_works(unedited):
     ]
 
 
+def unaided_by(disabled):
+    """With no delay set, it is a kind's hedging that tells its adapter when to ask a backup."""
+    return [fix for fix in FIXES if fix != disabled.replace("_hedging", "_failover")]
+
+
 def test_each_fix_works_in_any_order_and_without_any_other(outcomes, unedited):
     fixes = shuffled(list(unedited["results"]))[: None if WANTED == "all" else SAMPLE]
     set_ups = [{"reverse": True}, *({"disable": fix} for fix in fixes)]
-    results = outcomes([({}, FIXES, set_up) for set_up in set_ups])
+    results = outcomes([({}, unaided_by(s.get("disable", "")), s) for s in set_ups])
     assert [
         (s, d) for s, r in zip(set_ups, results, strict=True) if (d := differences(r, unedited))
     ] == []

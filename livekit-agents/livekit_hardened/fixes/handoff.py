@@ -252,7 +252,9 @@ def _generate_reply(original: Original, self: AgentSession[Any], *args: Any, **k
 
 
 def plan(patch: Patch) -> None:
-    patch.uses(AgentSession, "_update_activity", "resume", "drain", "new_activity")
+    patch.uses(AgentSession, "_update_activity", "resume", "drain")
+    patch.takes(AgentSession, "_update_activity", "new_activity", "wait_on_enter")
+    patch.takes(AgentActivity, "drain", "new_activity")
     patch.uses(AgentSession, "_forward_audio_task", "push_audio")
     patch.uses(AgentTask, "_AgentTask__await_impl", "previous_activity", "pause")
     patch.wrap(AgentSession, "_update_activity_task", failures.after_any_outcome, bare=True)

@@ -42,7 +42,7 @@ class _Hedge(Transcriber):
     def __init__(self, stream: RecognizeStream, delay: float | None) -> None:
         super().__init__(stream, stream._conn_options.timeout, delay, BackgroundTasks())
         self._own = Connection(stream._stt, stream, self.buffer)
-        self._run: Callable[[], Any] = stream._run
+        self._run: Callable[..., Any] = stream._run
         self._report = stream._event_ch.send_nowait
         self._is_running = self._is_cancelled = False
         self._canceller: asyncio.TimerHandle | None = None
@@ -51,14 +51,14 @@ class _Hedge(Transcriber):
         stream._task.add_done_callback(self._end)
         internals.on_cancel(stream._task, self._note_cancelled)
 
-    async def _attempt(self) -> None:
+    async def _attempt(self, *args: Any, **kwargs: Any) -> None:
         """One of upstream's tries. It goes round again whenever the connection is replaced."""
         while True:
             with guard("connecting an STT"):
                 self._note_connecting()
             self._is_running = True
             try:
-                await self._run()
+                await self._run(*args, **kwargs)
             except asyncio.CancelledError:
                 if self._is_cancelled or not self._canceller:
                     raise

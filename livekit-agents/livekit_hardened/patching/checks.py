@@ -49,6 +49,15 @@ class Checks:
         label = f"{owner.__name__}.{name}" if name else owner.__name__
         self.problems += [f"{label} no longer uses {word!r}" for word in words if word not in found]
 
+    def takes(self, owner: Any, name: str, *parameters: str) -> None:
+        """For parameters that we pass or read by name, where types do not show it."""
+        if self.require(owner, name) and not self._is_known:
+            found = inspect.signature(bytecode.upstream_function(owner, name)).parameters
+            label = f"{owner.__name__}.{name}"
+            self.problems += [
+                f"{label} no longer takes {p!r}" for p in parameters if p not in found
+            ]
+
     def knows_body(self, owner: Any, name: str) -> None:
         """We do this function's work in its place, so a change to it would be dropped."""
         if not self.require(owner, name):

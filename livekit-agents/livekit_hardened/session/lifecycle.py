@@ -43,6 +43,7 @@ def on_close(patch: Patch, listener: Callable[[Call], object]) -> None:
 
 def around_close(patch: Patch, wrapper: Callable[..., Any], *, innermost: bool) -> None:
     """Send each request for the close to `wrapper(close, session, ...)`."""
+    patch.fits(AgentSession, "_aclose_impl", wrapper, skip=1)
     _subscribe(patch, lambda: _closers.insert(0 if innermost else len(_closers), wrapper))
 
 

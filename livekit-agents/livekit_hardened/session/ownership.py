@@ -114,7 +114,7 @@ def _owner(frame: FrameType | None) -> Call | None:
     return None
 
 
-def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
+def _adoption_by(creator: FrameType, task_name: str = "", coroutine: str = "") -> _Adoption | None:
     function, name = creator.f_code.co_name, None
     if (role := _ROLES.get(function, Role.BACKGROUND)) is None:
         return None
@@ -123,7 +123,7 @@ def _adoption_by(creator: FrameType, task_name: str) -> _Adoption | None:
             name = f"tool {task_name.removeprefix(_TOOL)!r}"
         elif task_name == _ON_EXIT:
             role, name = Role.WORK, f"{type(creator.f_locals['self'].agent).__name__}.on_exit"
-        elif task_name in _FORWARDERS:
+        elif coroutine in _FORWARDERS or task_name in _FORWARDERS:  # a wrapper may hide the first
             role = Role.BACKGROUND
         elif function == "_create_speech_task" and creator.f_locals["speech_handle"] is None:
             role = Role.WORK  # with no speech to run, it runs a hook
@@ -146,9 +146,9 @@ class _Spawner:
     def create_task(self, coro: Any, **options: Any) -> Task:
         if self._serves:
             return spawn_for(self._adoption, coro, **options)
-        adoption = self._adoption or _adoption_by(sys._getframe(1), options.get("name") or "")
-        is_node = getattr(coro, "__name__", None) in _NODES
-        return _spawn(_NODE if is_node else adoption, coro, options)
+        name, coroutine = options.get("name") or "", getattr(coro, "__name__", "")
+        adoption = self._adoption or _adoption_by(sys._getframe(1), name, coroutine)
+        return _spawn(_NODE if coroutine in _NODES else adoption, coro, options)
 
     def ensure_future(self, awaitable: Any, **options: Any) -> Any:
         if options or not asyncio.iscoroutine(awaitable):
@@ -159,7 +159,7 @@ class _Spawner:
         if not any(map(asyncio.iscoroutine, awaitables)):
             return asyncio.gather(*awaitables, **options)
         creator = sys._getframe(1)
-        adoption = self._adoption or _adoption_by(creator, "")
+        adoption = self._adoption or _adoption_by(creator)
         if adoption and not self._adoption and creator.f_code.co_name in _GATHER_TOOLSETS:
             adoption = adoption[0], Role.TOOLSET, None
         children = [
@@ -175,8 +175,9 @@ def _check_names(patch: Patch) -> None:
     patch.uses(generation, "perform_llm_inference", _NODES[0])
     patch.uses(generation, "perform_tts_inference", _NODES[1])
     patch.uses(generation, "perform_text_forwarding", _NODES[2])
-    patch.uses(AgentSession, "start", *_FORWARDERS)
-    patch.uses(AgentActivity, "_create_speech_task", "speech_handle")
+    for forwarder in _FORWARDERS:
+        patch.require(AgentSession, forwarder)
+    patch.takes(AgentActivity, "_create_speech_task", "speech_handle")
     patch.uses(AgentActivity, "drain", "_create_speech_task", _ON_EXIT)
     patch.uses(AgentActivity, "start", "_create_speech_task")
 

@@ -138,6 +138,7 @@ def plan(patch: Patch) -> None:
     patch.uses(runner, None, closer, "_on_session_end", "disconnect", "_shutdown_callbacks")
     patch.uses(runner, "_start_job", "_run_job_task")
     patch.uses(JobContext, "add_shutdown_callback", "_shutdown_callbacks", "append")
+    patch.takes(AgentSession, "_aclose_impl", "reason")
     patch.wrap(runner, "entrypoint", _entrypoint)
     patch.wrap(runner, "_run_job_task", _run_job_task)
     lifecycle.on_start(patch, _note_call)

@@ -46,15 +46,15 @@ def _note_start(call: Call) -> None:
             _latest_in_job.set(context, count)
 
 
-def _note_close(close: Original, session: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
+def _note_close(close: Original, self: AgentSession[Any], *args: Any, **kwargs: Any) -> Any:
     """The first request gives the close its reason."""
-    if (call := call_of(session)) and not (count := call.part(_Count)).ending:
+    if (call := call_of(self)) and not (count := call.part(_Count)).ending:
         count.ending = True
         if call.part(Record).in_outage:
             count.fail("outage")
         elif kwargs.get("reason") is CloseReason.ERROR:
             count.fail("error")
-    return close(session, *args, **kwargs)
+    return close(self, *args, **kwargs)
 
 
 def _watch_for_crash(self: _JobProc, *_: Any, **__: Any) -> None:
@@ -77,6 +77,7 @@ async def _supervise(original: Original, self: ProcJobExecutor, *args: Any, **kw
 
 def plan(patch: Patch) -> None:
     lifecycle.on_start(patch, _note_start)
+    patch.takes(AgentSession, "_aclose_impl", "reason")
     lifecycle.around_close(patch, _note_close, innermost=False)
     patch.uses(_JobProc, None, _CRASHED)
     patch.after(_JobProc, "_start_job", _watch_for_crash)
