@@ -1,5 +1,6 @@
 """Helpers shared by the tests."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ __all__ = [
     "now",
     "other_tasks",
     "our_logs",
+    "our_timers",
     "python",
     "reached",
     "settle",
@@ -38,3 +40,9 @@ def python(*args, executable=sys.executable, cwd=None, **settings):
     env |= {f"LIVEKIT_HARDENED_{key}": value for key, value in settings.items()}
     command = [str(executable), *map(str, args)]
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+
+def our_timers():
+    """Each keeps its session in memory until it fires."""
+    callbacks = [timer._callback for timer in asyncio.get_running_loop()._scheduled]
+    return [c for c in callbacks if getattr(c, "__module__", "").startswith("livekit_hardened")]

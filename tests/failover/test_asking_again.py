@@ -246,6 +246,30 @@ async def test_nor_a_voice_that_is_waiting_for_its_text(faults):
     assert faults.opened["tts"] == 1
 
 
+async def test_nor_one_whose_text_has_only_just_ended(faults):
+    faults.delay("tts.stream", 1.5)
+    async with fakes.TTS(faults).stream() as stream:
+        stream.push_text("One two")
+        await settle(0.1)
+        stream._mark_started()  # as a plugin that sends each word does
+        await settle(3.8)
+        stream.end_input()
+        assert [audio async for audio in stream]
+    assert faults.opened["tts"] == 1
+
+
+@regression
+async def test_silence_counts_from_a_first_sentence_that_comes_late(faults):
+    async with fakes.TTS(faults).stream() as stream:
+        await settle(5)
+        stream.push_text("One two. Three")
+        stream._mark_started()  # as a plugin that sends each sentence does
+        await settle(1.9)
+        assert faults.opened["tts"] == 1
+        await settle(0.2)
+        assert faults.opened["tts"] == 2
+
+
 @pytest.mark.real_time
 async def test_nor_one_whose_answer_came_while_the_loop_was_blocked(faults, monkeypatch):
     async def answer_late():

@@ -12,7 +12,7 @@ from livekit.plugins import faults as fakes
 from failover.rigs import REQUESTS, Rig, model
 from livekit_hardened import set_hedge_delay
 from livekit_hardened.confirm.support import availability, speak
-from support import events, now, our_logs, settle
+from support import events, now, other_tasks, our_logs, settle
 
 regression = pytest.mark.regression
 VARIABLE = "LIVEKIT_HARDENED_HEDGE_DELAY"
@@ -411,3 +411,14 @@ async def test_a_loser_that_has_sent_an_empty_chunk_reports_no_negative_time(fau
     await answer(adapter)
     await settle()
     assert min(metrics.ttft for metrics in seen) >= 0
+
+
+@regression
+async def test_the_probe_of_an_unknown_model_ends_with_the_session(faults):
+    adapter = llm.FallbackAdapter([Graph(faults, name=name) for name in ("primary", "backup")])
+    faults.call("primary.request", fail_and_then_take(faults, "primary.request", 1000), times=1)
+    async with fakes.offline_session(faults, llm=adapter) as session:
+        await session.start(Agent(instructions=""))
+        await session.generate_reply(user_input="hello")
+    await settle()
+    assert (requests(faults, "primary", "backup"), other_tasks()) == ([2, 1], set())

@@ -258,6 +258,9 @@ def last_words(faults, ends_segment):
             if ends_segment == "as it cleans up":
                 emitter.end_segment()
                 await settle(0.1)
+            elif ends_segment == "with its input":
+                emitter.end_input()
+                await settle(0.1)
 
     voice = fakes.TTS(faults)
     voice._speak = speak
@@ -266,7 +269,11 @@ def last_words(faults, ends_segment):
 
 @pytest.mark.parametrize(
     ("ends_segment", "is_cut"),
-    [("when it is told so", False), pytest.param("as it cleans up", True, marks=regression)],
+    [
+        ("when it is told so", False),
+        pytest.param("as it cleans up", True, marks=regression),
+        pytest.param("with its input", True, marks=regression),
+    ],
 )
 async def test_a_reply_whose_segment_was_complete_is_not_said_again(faults, ends_segment, is_cut):
     adapter = tts.FallbackAdapter([last_words(faults, ends_segment), fakes.TTS(faults, name="b")])

@@ -9,7 +9,7 @@ from livekit.plugins import faults as fakes
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
 from midcall.line import Line
 from midcall.turns import tool
-from support import events, settle
+from support import events, our_timers, settle
 
 regression = pytest.mark.regression
 INTERIM, FINAL = "interim_transcript", "final_transcript"
@@ -350,3 +350,14 @@ async def test_a_slow_but_healthy_stt_decides_every_turn(faults, seed):
         await settle(rng.uniform(3, 20))
     assert line.answered == line.said_by("user") == said
     await line.end()
+
+
+@regression
+async def test_the_wait_for_a_turns_end_stops_with_the_turn(faults):
+    line = await stuck(faults)
+    await settle(1)
+    waiting = len(our_timers())
+    line.session.clear_user_turn()
+    assert len(our_timers()) == waiting - 1
+    await line.end()
+    assert our_timers() == []

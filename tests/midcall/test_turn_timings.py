@@ -9,7 +9,7 @@ from livekit.plugins import faults as fakes
 
 from livekit_hardened.confirm.scripted import ScriptedSTT, make_sound, speak_unheard
 from midcall.line import Line
-from support import now, settle
+from support import now, our_timers, settle
 
 regression = pytest.mark.regression
 NO_WORDS = "[sound without words]"
@@ -72,6 +72,16 @@ async def test_hold_music_takes_longer_to_tell_with_no_interim_words(faults, mon
     await speak_unheard(line.session, 36)
     assert exceeded == [(30, NO_WORDS)]
     await line.end()
+
+
+@regression
+async def test_the_wait_for_the_limit_stops_with_the_session(faults, monkeypatch):
+    line, _, _ = await start(faults, monkeypatch, interim_results=False)
+    make_sound(line.session)
+    await settle(1)
+    assert our_timers()
+    await line.session.aclose()
+    assert our_timers() == []
 
 
 async def test_a_caller_whose_words_are_masked_is_not_cut_in_on(faults, monkeypatch):

@@ -44,11 +44,6 @@ def _limit(call: Call) -> float | None:
     return call.session.options.turn_handling["user_turn_limit"].get("max_duration")
 
 
-def _stop_timer(call: Call) -> None:
-    if timer := call.part(_Sound).timer:
-        timer.cancel()
-
-
 def _note_caller(call: Call, event: UserStateChangedEvent) -> None:
     if _limit(call) is None:
         return
@@ -83,8 +78,9 @@ def _words_due(activity: AgentActivity) -> float:
 
 def _look(call: Call) -> None:
     with guard("limiting a turn"):
-        _stop_timer(call)
         sound, session, limit = call.part(_Sound), call.session, _limit(call)
+        if sound.timer:
+            sound.timer.cancel()
         if limit is None or sound.has_fired or call.closing or not (activity := session._activity):
             return
         recognition = activity._audio_recognition
@@ -118,5 +114,4 @@ def plan(patch: Patch) -> None:
     lifecycle.on_event(patch, "user_state_changed", _note_caller)
     lifecycle.on_event(patch, "agent_state_changed", _note_agent)
     lifecycle.on_event(patch, "user_input_transcribed", _note_words)
-    lifecycle.on_close(patch, _stop_timer)
     patch.before(AgentActivity, "on_user_turn_exceeded", _note_fired)
