@@ -9,6 +9,7 @@ from livekit.agents import (
     APIConnectionError,
     APIConnectOptions,
     APIError,
+    APIStatusError,
     function_tool,
     llm,
     tts,
@@ -221,6 +222,35 @@ async def test_a_backup_that_gives_nothing_does_not_cost_the_primary_its_retry(f
         await ends_within(12, session.say("One two three four.").wait_for_playout())
     assert faults.visits("primary.synthesize") >= 2
     assert 0.4 < speaker.played < 0.52  # 0.1 s a word
+    assert not session.history.items[-1].interrupted
+
+
+@pytest.mark.parametrize("path", ["stream", "synthesize"])
+async def test_a_local_voice_retries_each_sentence_and_gets_one_request_at_a_time(faults, path):
+    primary = type("Local", (fakes.TTS,), {})(faults, name="primary", streaming=False)
+    backup = fakes.TTS(faults, name="backup", streaming=path == "stream")
+    faults.fail(f"backup.{path}", APIStatusError("no credit", status_code=402, retryable=False))
+    sentences = ["Your total is ten dollars today.", "The payment has gone through."]
+    speak, dropped, speaking, whole, most = primary._speak, set(), [], [], []
+
+    async def drop_each_once(path, text, emitter):
+        speaking.append(text)
+        most.append(len(speaking))
+        try:
+            await speak(path, text if text in dropped else "One", emitter)
+            await settle(0.3)
+            if text not in dropped:
+                dropped.add(text)
+                raise APIConnectionError
+            whole.append(text)
+        finally:
+            speaking.remove(text)
+
+    primary._speak = drop_each_once
+    async with fakes.offline_session(faults, tts=tts.FallbackAdapter([primary, backup])) as session:
+        await session.start(Agent(instructions=""))
+        await session.say(" ".join(sentences))
+        assert (whole, max(most)) == (sentences, 1)
     assert not session.history.items[-1].interrupted
 
 

@@ -55,8 +55,10 @@ class Lineup:
     def probe_before(self, place: int | None) -> None:
         """As stock does: those that a request passes on its way to one that works."""
         for provider in self.order[self._passed : place]:
+            attempt = self._latest.get(self._passed)
             self._passed += 1
-            if not self._health.available(provider):
+            # Its retry may be about to start, and a local model takes one request at a time.
+            if not (self._health.available(provider) or (attempt and attempt.is_owed_retry)):
                 self._request.probe(provider)
 
     def _candidates(self, running: Collection[Attempt]) -> list[tuple[int, Attempt | None]]:

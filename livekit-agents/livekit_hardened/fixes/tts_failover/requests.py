@@ -238,8 +238,9 @@ class StreamedSynthesis(Synthesis):
         super().deliver(output)
 
     def may_retry(self, attempt: Attempt, sentence: tts.ChunkedStream) -> bool:
-        self.has_resumed = True
-        return attempt not in self._passages and _count_opening(sentence) < _MOST_OPENINGS
+        self.has_resumed, resumed = True, self._passages.get(attempt)
+        has_got_further = resumed is None or self._rest().start > resumed.start
+        return has_got_further and _count_opening(sentence) < _MOST_OPENINGS
 
     def output_due(self, attempt: Attempt) -> OutputDue:
         """Until its text has ended, a provider may be waiting for more."""
