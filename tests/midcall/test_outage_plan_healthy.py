@@ -13,7 +13,7 @@ from livekit_hardened import OutagePlan, call_report, set_outage_plan
 from midcall.plan_rig import PLAN, planned, steps
 from midcall.stall_rig import Clerk, PausingOutput, words
 from midcall.turns import tool
-from support import settle
+from support import events, settle
 
 REFUSED = APIStatusError("too many requests", status_code=429, retryable=False)
 
@@ -206,14 +206,54 @@ async def test_what_was_held_back_from_a_reply_is_not_in_its_second_try(faults, 
 @pytest.mark.parametrize("told_by", ["await", "callback"])
 async def test_a_reply_whose_end_lifts_a_gate_gets_no_second_try(faults, told_by):
     call = await planned(faults, [ToolCall("look_up")])
-    faults.fail("llm.request", REFUSED, times=1)
-    speech, lifted = call.session.generate_reply(instructions="A dry run."), asyncio.Event()
+    faults.call("llm.request", refuse_slowly, times=1)
+    created, lifted = events(call.session, "speech_created"), asyncio.Event()
+    call.session.input.audio.say("A dry run.")
+    await faults.reached("llm.request")
     if told_by == "await":
         with contextlib.suppress(APIStatusError):
-            await speech
+            await created[0].speech_handle
     else:
-        speech.add_done_callback(lambda _: lifted.set())
+        created[0].speech_handle.add_done_callback(lambda _: lifted.set())
         await lifted.wait()
     await settle(3)
     assert (faults.visits("llm.request"), faults.visits("tool")) == (1, 0)
+    await call.end()
+
+
+async def test_nor_does_one_that_the_application_asked_for_and_that_could_run_a_tool(faults):
+    call = await planned(faults, [ToolCall("look_up")])
+    faults.call("llm.request", refuse_slowly, times=1)
+    call.session.generate_reply(instructions="A dry run.")
+    await settle(8)
+    assert (faults.visits("llm.request"), faults.visits("tool")) == (1, 0)
+    await call.end()
+
+
+@pytest.mark.parametrize("node", ["tts_node", "transcription_node"])
+async def test_nor_one_that_passes_a_node_whose_mask_may_have_been_lifted(faults, node):
+    def mask(self, *args):
+        return getattr(Agent.default, node)(self, *args)
+
+    call = await planned(faults, agent=type("Masked", (Agent,), {node: mask})(instructions=""))
+    faults.call("llm.request", refuse_slowly, times=1)
+    await call.say()
+    await settle(8)
+    assert (faults.visits("llm.request"), "retry" in steps(call)) == (1, False)
+    await call.end()
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+async def test_one_failed_greeting_is_no_outage_until_the_caller_goes_unanswered(faults, is_down):
+    async def greet(session):
+        with contextlib.suppress(APIStatusError):
+            await session.generate_reply()
+
+    faults.call("llm.request", refuse_slowly, times=None if is_down else 1)
+    call = await planned(faults, agent=Clerk(faults, greeting=greet))
+    await call.stay_quiet(60)
+    assert (faults.visits("llm.request"), call.closes, set(steps(call))) == (1, [], {"hold"})
+    await call.say()
+    await call.stay_quiet(40)
+    assert ("apology" in steps(call), len(call.closes)) == (is_down, is_down)
     await call.end()

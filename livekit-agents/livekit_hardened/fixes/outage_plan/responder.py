@@ -142,7 +142,10 @@ class Responder:
         # A caller who has waited, and has just spoken again, may yet be answered at once.
         has_waited_before = waited - quiet >= plan.hold_after
         is_hold_due = quiet >= plan.hold_after or (has_waited_before and quiet >= BREATH)
-        if left <= 0 and quiet >= min(BREATH, plan.give_up_after):
+        lost = None if self._clock.turn_is_unanswered() else self._clock.lost
+        if left <= 0 and lost and self.second_try.is_lone_failure(lost):
+            lost.is_certain = False  # the provider may be well, and the caller only quiet
+        elif left <= 0 and quiet >= min(BREATH, plan.give_up_after):
             logger.error("the caller has had no answer for %.0f s; ending the call", waited)
             self._record.in_outage = self._is_ending = True
             self._session._closing_task = None  # upstream keeps that of an earlier call

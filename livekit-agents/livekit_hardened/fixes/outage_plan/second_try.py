@@ -28,6 +28,8 @@ class _Request(NamedTuple):
 
 
 _request = Slot[_Request]("request")
+# Each may be a mask or a gate, which the application may have lifted as the first try ended.
+_NODES = ("llm_node", "tts_node", "transcription_node", "realtime_audio_output_node")
 
 
 class SecondTry:
@@ -64,7 +66,9 @@ class SecondTry:
         has_run_a_tool = any(item.type == "function_call" for item in speech.chat_items)
         if has_run_a_tool or speech.num_steps > 1 or request.inputs != _inputs(activity):
             return False
-        if overrides(activity.agent, "llm_node") or not has_repeatable_model(activity):
+        has_own_node = any(overrides(activity.agent, node) for node in _NODES)
+        may_be_gated = has_own_node or (_is_prompted(speech) and activity.tools)
+        if may_be_gated or not has_repeatable_model(activity):
             return False
 
         options: dict[str, Any] = request.options | {"schedule_speech": True}
@@ -74,6 +78,11 @@ class SecondTry:
         self._latest = request.context.run(activity._generate_reply, **options)
         _request.clear(self._latest)
         return True
+
+    def is_lone_failure(self, lost: Lost) -> bool:
+        """A reply that the application asked for has failed, and nobody has been asked since."""
+        speech = lost.speech
+        return speech is not None and speech is not self._latest and _is_prompted(speech)
 
     def _give_way(self) -> None:
         """The application may ask again too, and then both replies could call the same tool."""
@@ -87,6 +96,11 @@ def note_awaited(self: SpeechHandle, *_: object, **__: object) -> None:
     """Whoever is told of its end goes on, and may lift a mask or a gate of their own."""
     if _request.get(self):
         _request.clear(self)
+
+
+def _is_prompted(speech: SpeechHandle) -> bool:
+    """By the application, and not by the caller's voice."""
+    return speech.input_details.modality != "audio"
 
 
 def _inputs(activity: AgentActivity) -> list[object]:
