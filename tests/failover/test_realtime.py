@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 import time
 
@@ -14,7 +15,12 @@ pytestmark = pytest.mark.skipif(before("1.6.5"), reason="the adapter came in 1.6
 
 
 @regression
-async def test_models_that_hang_each_get_one_long_wait_and_then_the_error_is_fatal(faults):
+@pytest.mark.parametrize("pause", [0.0004, 0.05])
+async def test_models_that_hang_each_get_one_long_wait_and_then_the_error_is_fatal(
+    faults, monkeypatch, pause
+):
+    # Cooldowns go by the wall clock, which moves on between any two reads.
+    monkeypatch.setattr(time, "time", itertools.count(time.time(), pause).__next__)
     adapter, a, _, _ = three_models(faults, cooldown=0.001)
     session = adapter.session()
     errors = events(session, "error")

@@ -9,6 +9,7 @@ Affects: 1.6.5, which introduced the adapter, and later.
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from ...aio.waiting import Task, now, wait_until
 from ...patching import Original, Patch, attached
 from ...providers import limits
 from ...providers.background import BackgroundTasks, end_tasks, spawn
-from ...runtime.logs import logger
+from ...runtime.logs import guard, logger
 from ...session import lifecycle
 from .record import Record
 
@@ -176,16 +177,21 @@ def _rested(session: _Session) -> list[int]:
     return [index for index, (available, until) in states if available or until <= time.time()]
 
 
-def _steer_choice(self: _Session, *_: Any, exclude_current: bool = False, **__: Any) -> None:
+def _steer_choice(
+    original: Original, self: _Session, *args: Any, exclude_current: bool = False, **kwargs: Any
+) -> Any:
     """Upstream takes the first model whose cooldown is over, so the choice is made by those."""
-    if exclude_current:  # the application is switching, and no model has failed
-        return
-    chosen = _state(self).record.worth_trying(rested := _rested(self), is_swapping=self._swapping)
-    for index in range(len(self._available)):
-        if index in chosen:
-            self._cooldown_deadline[index] = 0.0
-        elif index in rested:
-            self._cooldown_deadline[index] = time.time() + 0.01
+    deadlines = self._cooldown_deadline
+    if not exclude_current:  # else the application is switching, and no model has failed
+        with guard("choosing a realtime model"):
+            chosen = _state(self).record.worth_trying(_rested(self), is_swapping=self._swapping)
+            self._cooldown_deadline = [
+                0 if i in chosen else math.inf for i in range(len(deadlines))
+            ]
+    try:
+        return original(self, *args, exclude_current=exclude_current, **kwargs)
+    finally:
+        self._cooldown_deadline = deadlines
 
 
 async def _swap(
@@ -255,7 +261,7 @@ def plan(patch: Patch) -> None:
     patch.wrap(_Session, "generate_reply", _generate_reply)
     patch.wrap(_Session, "_on_child_error", _on_child_error)
     patch.before(_Session, "_set_available", _note_failure)
-    patch.before(_Session, "_next_available_index", _steer_choice)
+    patch.wrap(_Session, "_next_available_index", _steer_choice)
     patch.wrap(_Session, "_swap", _swap)
     patch.wrap(_Session, "update_chat_ctx", _update_chat_ctx)
     for setting in ("instructions", "tools"):
